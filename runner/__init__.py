@@ -5,19 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runner.api import RunFailed, run
-    from runner.distributed.collectives import main_first
-    from runner.distributed.gather import gather
-    from runner.distributed.place import world
+    from runner.distributed.context import gather, main_first
+    from runner.distributed.resolvers import world
+    from runner.training.progress import progress
 
-__all__ = ["RunFailed", "gather", "main_first", "run", "world"]
+__all__ = ["RunFailed", "gather", "main_first", "progress", "run", "world"]
 
 # Imported on first use, so that the launcher's side never imports torch.
 _HOMES = {
     "run": "api",
     "RunFailed": "api",
-    "world": "distributed.place",
-    "main_first": "distributed.collectives",
-    "gather": "distributed.gather",
+    "world": "distributed.resolvers",
+    "main_first": "distributed.context",
+    "gather": "distributed.context",
+    "progress": "training.progress",
 }
 
 

@@ -1,6 +1,7 @@
 import sys
 
 from runner.cli import main
+from runner.launch import signals
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    signals.exit(main(sys.argv[1:]))

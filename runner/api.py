@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import Refused
-from runner.processes.interrupts import die_with_parent
+from runner.launch.signals import die_with_parent
 
 REPORT_VARIABLE = "RUNNER_REPORT"
 
@@ -51,6 +51,7 @@ def _call(command: list[str], environment: dict[str, str]) -> tuple[int, str]:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        errors="replace",
         start_new_session=True,
         preexec_fn=die_with_parent,
     ) as process:

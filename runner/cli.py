@@ -4,21 +4,34 @@ import importlib
 import os
 import signal
 import sys
+from contextlib import suppress
 
-from runner.distributed.place import outside_place
+from runner.distributed.resolvers import outside_rank
 from runner.errors import Failure, Refused, nearest
-from runner.processes import forks, interrupts
+from runner.launch import console, forks, signals
 
-COMMANDS = ("resume", "evaluate", "export", "status", "cancel", "doctor", "speedtest")
+COMMANDS = (
+    "resume",
+    "branch",
+    "verify",
+    "evaluate",
+    "predict",
+    "export",
+    "status",
+    "report",
+    "cancel",
+    "doctor",
+    "speedtest",
+)
 
 
 def main(arguments: list[str]) -> int:
-    interrupts.install()
+    signals.install()
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
         command, arguments = _split(arguments)
-        if command == "train" and not outside_place():
+        if command in ("train", "verify") and not outside_rank():
             forks.warm_up_on_a_guess(arguments)
         status: int = importlib.import_module(f"runner.commands.{command}").main(arguments)
         sys.stdout.flush()
@@ -29,8 +42,11 @@ def main(arguments: list[str]) -> int:
     except (Refused, Failure, OSError) as error:
         print(f"runner: {error}", file=sys.stderr)
         return 2 if isinstance(error, Refused) else 1
-    except interrupts.Interrupted as interruption:
+    except signals.Interrupted as interruption:
         return 128 + interruption.signal
+    finally:
+        with suppress(signals.Interrupted):
+            console.drain()
 
 
 def _split(arguments: list[str]) -> tuple[str, list[str]]:

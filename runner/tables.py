@@ -13,3 +13,9 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
 
 def cell(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def csv_cell(value: Any) -> Any:
+    """A spreadsheet would run a text that begins like a formula."""
+    is_formula = isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in tuple("\t\r"))
+    return f"'{value}" if is_formula else value

@@ -21,7 +21,7 @@ BASE = {
     "log": {"every_steps": 1},
 }
 SGD = {"_target_": "torch.optim.SGD", "lr": 0.05, "momentum": 0.9, "weight_decay": 0.05}
-COSINE = {"_target_": "runner.training.schedules.cosine", "warmup_steps": 3, "final_ratio": 0.1}
+COSINE = {"_target_": "runner.training.schedulers.cosine", "warmup_steps": 3, "final_ratio": 0.1}
 SENTENCES = {"train": lab("sentences", n=28), "val": lab("sentences", n=13, seed=1), "collate": lab("pad")}
 
 CASES = {
@@ -65,3 +65,51 @@ LONG = case(
     train={"steps": 60, "clip_norm": 1.0},
     checkpoint={"every_steps": 4},
 )
+
+
+def own(name, **arguments):
+    return {"_target_": f"recipes.{name}", **arguments}
+
+
+def torch_node(name, **arguments):
+    return {"_target_": f"torch.optim.{name}", **arguments}
+
+
+def recipe(**changes):
+    return case(case(optimizer=SGD, train={"steps": 10}), **changes)
+
+
+def gan(critic_loss):
+    adam = torch_node("Adam", lr=0.01, betas=[0.5, 0.9], eps=1e-4)
+    critic = {"parameters": "critic.*", "task": own(critic_loss), "clip_norm": 0.3}
+    generator = {"parameters": ["generator.*", "widen.*"], "task": own("generator_loss"), "every": 2, "optimizer": adam}
+    return recipe(model=own("GAN"), phases={"critic": critic, "generator": generator}, train={"micro_batch_size": 2})
+
+
+WARM = [torch_node("lr_scheduler.LinearLR", total_iters=3), torch_node("lr_scheduler.CosineAnnealingLR", T_max=20)]
+LBFGS = torch_node("LBFGS", max_iter=3, line_search_fn="strong_wolfe")
+MUON = torch_node("Muon", lr=0.02, ns_steps=1) | {"match": "blocks.*", "ndim": 2}
+RECIPES = {
+    "gan": gan("critic_loss"),
+    "penalty": gan("penalised_critic_loss"),
+    "lbfgs": recipe(
+        model=own("Precise"), phases={"sgd": {"until_step": 3}, "newton": {"from_step": 3, "optimizer": LBFGS}}
+    ),
+    "unfreezing": recipe(
+        phases={"head": {"parameters": "head.*", "until_step": 4}, "all": {"from_step": 4}},
+        scheduler=torch_node("lr_scheduler.SequentialLR", schedulers=WARM, milestones=[3]),
+    ),
+    "muon": recipe(optimizer=SGD | {"groups": {"matrices": MUON}}, scheduler=WARM[1], train={"clip_norm": 0.5}),
+    "adafactor": recipe(optimizer=torch_node("Adafactor", lr=0.05)),
+    "unit": recipe(optimizer=own("Unit", lr=0.5)),
+    "sharp": recipe(optimizer=own("Sharp", lr=0.1)),
+    "hooked": recipe(model=own("Pair"), task=own("distil"), hooks={"follow": own("Follow")}, ema={"decay": 0.8}),
+    "writing": recipe(model=own("Pair"), task=own("distil_and_follow")),
+    "tempered": recipe(model=own("Caching"), task=own("Tempered"), ema={"decay": 0.5}),
+}
+OTHERS_OPTIMIZERS = {
+    "lamb": recipe(optimizer={"_target_": "pytorch_optimizer.Lamb", "lr": 0.02}),
+    "prodigy": recipe(optimizer={"_target_": "prodigyopt.Prodigy", "d0": 0.01}),
+    "madgrad": recipe(optimizer={"_target_": "madgrad.MADGRAD", "lr": 0.01}),
+    "schedulefree": recipe(optimizer={"_target_": "schedulefree.AdamWScheduleFree", "lr": 0.02}),
+}

@@ -11,8 +11,8 @@ from sandbox import slurm  # noqa: E402
 
 
 @pytest.fixture
-def project(tmp_path):
-    project = Project(tmp_path / "project")
+def project(tmp_path, request):
+    project = Project(tmp_path / "project", warm=not request.node.get_closest_marker("real_command"))
     yield project
     project.close()
 
@@ -20,7 +20,7 @@ def project(tmp_path):
 @pytest.fixture(scope="module")
 def shared_project(tmp_path_factory):
     """For a sweep that several tests look at: it imports torch once for all its runs."""
-    project = Project(tmp_path_factory.mktemp("project"))
+    project = Project(tmp_path_factory.mktemp("project"), warm=True)
     yield project
     project.close()
 

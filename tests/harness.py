@@ -1,5 +1,6 @@
 """A scratch project in which tests run the real command, and ways to look at what it left."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -10,9 +11,11 @@ import uuid
 from pathlib import Path
 
 import plain
+import plain_recipes
 import psutil
 import pytest
 import torch
+import warm
 import yaml
 from safetensors.torch import load_file
 
@@ -27,10 +30,12 @@ def needs(what, present):
     return pytest.mark.skipif(not present and not required, reason=f"needs {what}")
 
 
-def importable(module):
-    import importlib.util
+def importable(*modules):
+    return all(importlib.util.find_spec(module) for module in modules)
 
-    return importlib.util.find_spec(module) is not None
+
+def needs_libraries(*modules):
+    return needs("libraries", importable(*modules))
 
 
 MPIEXEC = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
@@ -41,10 +46,12 @@ BACKENDS = ["gloo", pytest.param("mpi", marks=needs_mpi)]
 
 
 class Project:
-    def __init__(self, path, environment=None):
+    def __init__(self, path, environment=None, warm=False):
+        self.warm = warm
         self.path, self.mark = Path(path), uuid.uuid4().hex
         self.path.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / "tests/project/lab.py", self.path)
+        for file in ROOT.glob("tests/project/*.py"):
+            shutil.copy(file, self.path)
         # OMP_NUM_THREADS=1 would hide a fork after threads. The mark finds what a command left running.
         inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
         self.environment = (
@@ -81,7 +88,11 @@ class Project:
         return process
 
     def run(self, *arguments, status=0, **options):
-        """The command's output, once it has ended with `status`."""
+        """The command's output, once it has ended with `status`, or with any if that is None."""
+        if self.warm and options.keys() <= {"env"}:
+            ended, output = warm.run(list(map(str, arguments)), self.path, self.environment | options.get("env", {}))
+            assert status in (ended, None), output[-6000:]
+            return output
         return finish(self.start(*arguments, **options), status)
 
     def processes(self):
@@ -166,9 +177,20 @@ def assert_as_plain(folder, case, tolerance=1e-4):
     torch.testing.assert_close(weights, dict(expected.weights), atol=3 * tolerance, rtol=tolerance)
 
 
+def assert_recipe_as_plain(folder, case, tolerance=2e-4):
+    weights, losses, validation = plain_recipes.train(case)
+    assert result(folder)["status"] == "completed", result(folder)["error"]
+    for phase, wanted in losses.items():
+        name = f"{phase}/loss".lstrip("/")
+        assert [step for step, _ in series(folder, f"train/{name}")] == list(wanted)
+        assert dict(series(folder, f"train/{name}")) == pytest.approx(wanted, abs=tolerance)
+        assert result(folder)["metrics"][f"val/{name}"] == pytest.approx(validation[phase], abs=tolerance)
+    torch.testing.assert_close(load_file(folder / "model.safetensors"), dict(weights), atol=tolerance, rtol=tolerance)
+
+
 def assert_identical(folder, other):
     def learned(path):
-        return [{k: v for k, v in line.items() if k not in ("samples_per_s", "peak_memory_mb")} for line in lines(path)]
+        return [{k: v for k, v in line.items() if not k.endswith(("_per_s", "_mb"))} for line in lines(path)]
 
     assert learned(folder) == learned(other)
     assert result(folder)["metrics"] == result(other)["metrics"]

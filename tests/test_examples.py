@@ -14,13 +14,15 @@ from safetensors.torch import load_file
 from sandbox import SLURM, needs_slurm, preempt, slurm
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+pytestmark = pytest.mark.real_command
+
 
 @pytest.fixture(scope="module")
 def enter(tmp_path_factory):
     source, target = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("wheel") / "site-packages"
     # From a copy, because a build writes beside the source, and another test builds at the same time.
-    for folder in ("runner", "hydra_plugins"):
-        shutil.copytree(ROOT / folder, source / folder)
+    for folder in ("runner", "conf", "hydra_plugins"):
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True)
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", target, source], check=True)

@@ -7,6 +7,8 @@ import sys
 import pytest
 from harness import ROOT, importable, needs, result
 
+pytestmark = pytest.mark.real_command
+
 
 @needs("a git checkout and build", (ROOT / ".git").exists() and importable("build"))
 @pytest.mark.parametrize("source", ["wheel", "git"])

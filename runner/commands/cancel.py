@@ -1,7 +1,6 @@
 """`cancel DIR`: stop a run or a sweep, on a machine or in SLURM's queue. Running ones save first."""
 
 import signal
-import subprocess
 import time
 
 from runner.commands.arguments import folder_and_rest
@@ -16,18 +15,29 @@ def main(arguments: list[str]) -> int:
     root, runs, rest = folder_and_rest("cancel", arguments)
     if rest:
         raise Refused(f"cancel takes one folder, but also got {rest[0]}.")
-    live = [run for run, result in zip(runs, state.states(runs), strict=True) if result["alive"]]
+    results = dict(zip(runs, state.states(runs), strict=True))
+    live = [run for run, result in results.items() if result["alive"] or result["status"] == "paused"]
     if not live:
         print(f"nothing in {shown(root)} is queued or running")
         return 0
+    if unsure := [run for run in live if results[run].get("unknown")]:
+        raise Failure(f"the job of {shown(unsure[0].path)} cannot be told from others: {results[unsure[0]]['reason']}.")
     # The waiting ones first, so that none of them takes the place of a running one.
-    for run in sorted(live, key=lambda run: run.result()["status"] != "queued"):
-        if run.result()["status"] == "queued":
+    for run in sorted(live, key=lambda run: run.result()["status"] == "running"):
+        if run.result()["status"] in ("queued", "paused"):
             run.update(status="cancelled")
         run.attempt.ask_to_stop(signal.SIGTERM, "cancelled")
-    if jobs := [job for run in live if (job := run.job())]:
-        answer = subprocess.run(["scancel", "--quiet", *jobs], capture_output=True, text=True)
-        if answer.returncode:
+    # A job that has other runs too ends by itself with the last of them.
+    jobs = [
+        run
+        for run in live
+        if results[run]["alive"] and (job := run.job()) and (not job.get("shared") or run.path != root)
+    ]
+    for cluster in {results[run].get("cluster") for run in jobs}:
+        ids = {results[run]["job"] for run in jobs if results[run].get("cluster") == cluster}
+        if (
+            answer := state.ask_slurm("scancel", "--quiet", *[f"--clusters={cluster}"] * bool(cluster), *ids)
+        ).returncode:
             raise Failure(f"scancel: {answer.stderr.strip()}")
     deadline = time.monotonic() + PATIENCE_S
     while busy := [run for run in live if run.result()["status"] not in FINAL and lock.held_by_another(run.path)]:

@@ -1,15 +1,15 @@
 """`doctor [overrides]`: start the ranks as a run would, once for each available backend, and test them."""
 
+import importlib.util
 import secrets
 import sys
 
 from runner.commands.options import composer_and_overrides
 from runner.config.plan import Plan, check_single, make_plan, output_folder
-from runner.distributed.place import outside_place
-from runner.errors import Refused
-from runner.launch import machine
+from runner.distributed.resolvers import outside_rank
+from runner.errors import INSTALL_MPI, Refused
+from runner.launch import machine, mpiexec
 from runner.launch.dispatch import Dispatch
-from runner.processes import mpiexec
 from runner.runs.folder import Run, shown
 
 # The user's own overrides come later, and win.
@@ -51,14 +51,14 @@ def main(arguments: list[str]) -> int:
 
 def _backends(asked: Plan) -> list[str]:
     config = asked.config
-    if config.backend != "auto" or outside_place():
+    if config.backend != "auto" or outside_rank():
         return [config.backend]
     local = config.cluster.kind == "local"
-    on_gpus = machine.demand(config).layout.device == "cuda" if local else config.device != "cpu"
+    on_gpus = machine.demand(config).topology.device == "cuda" if local else config.device != "cpu"
     try:
-        has_mpi = bool(mpiexec.find()) if local else mpiexec.has_library()
+        has_mpi = bool(mpiexec.find()) if local else bool(importlib.util.find_spec("mpi4py"))
     except Refused:
         has_mpi = False
     if not has_mpi:
-        print(f"mpi is not available. {mpiexec.INSTALL}")
+        print(f"mpi is not available. {INSTALL_MPI}")
     return ["nccl"] * on_gpus + ["gloo"] + ["mpi"] * has_mpi

@@ -1,30 +1,50 @@
-"""`export DIR`: write a checkpoint's weights as a safetensors file."""
+"""`export DIR`: write a checkpoint's weights as a safetensors file, or as a Hugging Face folder."""
 
 from pathlib import Path
 
-from runner.commands.arguments import one_run, take
+from runner.checkpoint import folders
+from runner.commands.arguments import enter_project, one_run, take
 from runner.errors import Refused
-from runner.runs import saved
-from runner.runs.folder import shown
+from runner.runs import importer
+from runner.runs.folder import Run, shown
 
 
 def main(arguments: list[str]) -> int:
     run, rest = one_run("export", arguments)
-    which, to = take(rest, "from"), take(rest, "to")
-    if rest:
-        raise Refused(f"export takes from=last|best|STEP and to=FILE, but not {rest[0]}.")
-    checkpoint = saved.choose(run, which)
+    which, to, kind = take(rest, "from"), take(rest, "to"), take(rest, "format") or "safetensors"
+    if rest or kind not in ("safetensors", "hf"):
+        raise Refused(
+            f"export takes from=last|best|STEP, to=FILE and format=safetensors|hf, but not {(*rest, kind)[0]}."
+        )
+    if kind == "hf" and not to:
+        raise Refused("format=hf needs to=FOLDER.")
+    checkpoint = folders.choose(run, which)
     # model.safetensors stays the file of the step that result.json names.
     recorded = run.result().get("weights_step")
     own = recorded == checkpoint.step or (recorded is None and which is None and run.result()["status"] != "running")
     target = Path(to).absolute() if to else run.path / f"model{'' if own else f'-step-{checkpoint.step}'}.safetensors"
     if to and target.exists():
         raise Refused(f"to={to} exists already.")
-
-    from runner.objects import weights
-
-    weights.export(checkpoint, target, run.config()["model"])
+    target.parent.mkdir(parents=True, exist_ok=True)
+    (_for_hugging_face if kind == "hf" else _as_one_file)(run, checkpoint, target)
     if own and not to:
         run.update(weights_step=checkpoint.step)
     print(f"step {checkpoint.step} -> {shown(target)}")
     return 0
+
+
+def _as_one_file(run: Run, checkpoint: folders.Checkpoint, target: Path) -> None:
+    from runner.checkpoint import export
+
+    export.to_safetensors(checkpoint, target)
+
+
+def _for_hugging_face(run: Run, checkpoint: folders.Checkpoint, target: Path) -> None:
+    from runner.checkpoint import export
+    from runner.config import frozen, targets
+
+    enter_project(run)
+    importer.import_from(run.code())
+    config = frozen.load(run.config(), on_node=True)
+    frozen.import_modules(config.imports)
+    export.to_hugging_face(checkpoint, targets.create("model", config.model), target)

@@ -7,18 +7,18 @@ from runner.config.plan import Plan, check_single, make_plan
 from runner.errors import Refused
 from runner.launch.dispatch import Dispatch
 from runner.runs import importer
-from runner.runs.folder import Run, shown
+from runner.runs.folder import Run, is_sweep, shown
 
 
 def main(arguments: list[str]) -> int:
     root, runs, overrides = folder_and_rest("resume", arguments)
-    if runs != [Run(root)] and not (root / "sweep.json").exists():
+    if runs != [Run(root)] and not is_sweep(root):
         raise Refused(f"{shown(root)} is neither a run nor a sweep. Name one, such as {shown(runs[0].path)}.")
     code = take(overrides, "code") or "snapshot"
     if code not in ("snapshot", "current"):
         raise Refused(f"code must be snapshot or current, but is {code!r}.")
     if take(overrides, "out"):
-        raise Refused("a resumed run stays in its folder. To branch off, copy the folder and resume the copy.")
+        raise Refused("a resumed run stays in its folder. For a new run from its checkpoint: python -m runner branch")
     check_single(overrides)
     enter_project(runs[0])
     if code == "snapshot":

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner import tables
-from runner.launch import report
+from runner.launch import summary
 from runner.runs.folder import Result, Run, write_json, write_text
 
 Row = dict[str, Any]
@@ -73,10 +73,10 @@ def _advice(row: Row, fewest: int, device: str, cores: int | None) -> str | None
     if row["ranks"] == fewest or row["speedup"]["mean"] >= POOR * row["ranks"] / fewest:
         return None
     if shares["data"] >= max(NOTICEABLE, shares["communication"]):
-        return report.ADVICE["data"].format(shares["data"])
+        return summary.ADVICE["data"].format(shares["data"])
     if shares["communication"] >= NOTICEABLE:
         other = " On CPUs, also try backend=mpi." if (device, row["backend"]) == ("cpu", "gloo") else ""
-        return report.ADVICE["communication"].format(shares["communication"]) + other
+        return summary.ADVICE["communication"].format(shares["communication"]) + other
     if device == "cpu" and cores:
         return "one CPU rank uses all the cores already. To compare one core for each rank, add threads=1."
     return "each rank's share of the batch is too small to keep it busy. Try a larger train.batch_size."

@@ -13,7 +13,7 @@ from runner.launch import machine
 from runner.launch.sweep import Sweep, SweepOver
 from runner.runs import state
 from runner.runs.folder import shown
-from runner.runs.layout import cores
+from runner.runs.topology import cores
 
 # The user's own overrides come later, and win. The first logged steps are the warm-up.
 SHORT = ["train.steps=100", "log.every_steps=10", "eval.every_steps=1000000000", "eval.batches=2"]
@@ -55,10 +55,10 @@ def main(arguments: list[str]) -> int:
 
 
 def _topologies(config: Config) -> list[list[str]]:
-    layout = machine.demand(config).layout if config.cluster.kind == "local" else None
-    per_node = layout.size // layout.nodes if layout else config.gpu_count or 1
+    topology = machine.demand(config).topology if config.cluster.kind == "local" else None
+    per_node = topology.size // topology.nodes if topology else config.gpu_count or 1
     # Without a GPU, `auto` is one CPU rank, which a number for gpus would turn into a refusal.
-    device = ["device=cpu"] if layout and layout.device == "cpu" else []
+    device = ["device=cpu"] if topology and topology.device == "cpu" else []
 
     def gpus(count: int) -> str:
         return f"gpus={config.gpus[:count] if isinstance(config.gpus, list) else count}".replace(" ", "")

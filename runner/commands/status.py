@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runner import tables
 from runner.errors import Refused
-from runner.launch import report
+from runner.launch import summary
 from runner.runs import state
 from runner.runs.folder import Result, Run, find_runs
 
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
 def _row(run: Run, result: Result) -> dict[str, object]:
     varied = " ".join(f"{key}={value}" for key, value in run.about().get("varied", {}).items())
     note = (result["error"] or "").partition("\n")[0][:100] or result.get("reason")
-    optional = {"job": result.get("job"), "varied": varied, "note": note}
+    optional = {"job": result.get("job"), "varied": varied, "tags": " ".join(result.get("tags", ())), "note": note}
     row = {"run": os.path.relpath(run.path), "status": result["status"]}
     row["step"] = f"{result['step']}/{result.get('steps') or '?'}"
-    return row | report.scores(result["metrics"]) | {name: value for name, value in optional.items() if value}
+    return row | summary.scores(result["metrics"]) | {name: value for name, value in optional.items() if value}

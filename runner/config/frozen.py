@@ -15,7 +15,8 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
-from runner.config.schema import USER_SECTIONS, Config
+from runner.config import limits
+from runner.config.schema import Config, declared
 from runner.config.typed import convert
 from runner.errors import Refused
 
@@ -29,7 +30,7 @@ _register: Any = OmegaConf.register_new_resolver if omegaconf.__version__ < "2.4
 
 
 def freeze(composed: DictConfig) -> Frozen:
-    raw: Any = OmegaConf.to_container(composed, resolve=False)
+    raw: Any = OmegaConf.to_container(composed, resolve=False, enum_to_str=True)
     import_modules(convert(list[str], raw["imports"], "imports"))
     with _environment_withheld():
         frozen = {key: _freeze(composed, key, raw[key]) for key in raw if key != "hydra"}
@@ -38,18 +39,34 @@ def freeze(composed: DictConfig) -> Frozen:
 
 
 def load(frozen: Frozen, *, on_node: bool = False) -> Config:
-    """The typed config. Only `on_node` are the sections for users' code resolved."""
-    values = dict(frozen)
-    pending = [key for key in frozen if "${" in repr(frozen[key]) and (on_node or key not in USER_SECTIONS)]
-    if pending:
+    """The typed config. Only `on_node` are the keys for users' code resolved."""
+    wanted = [name for name, field in declared() if on_node or not field.metadata["on_node"]]
+    resolved = {}
+    if pending := [name for name in wanted if "${" in repr(select(frozen, name))]:
+        limits.check_interpolations(frozen)
         import_modules(frozen["imports"])
         tree = OmegaConf.create(frozen)
-        for key in pending:
-            with _naming(key):
-                value = tree[key]
-                values[key] = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-    config: Config = convert(Config, values)
+        for name in pending:
+            with _naming(name):
+                value = OmegaConf.select(tree, name)
+                resolved[name] = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+    config: Config = convert(Config, changed(frozen, resolved))
     return config
+
+
+def resolve_environment(frozen: Frozen) -> dict[str, str]:
+    """`env`, without the user's `imports` if that can be: they may import torch, which reads some variables once."""
+    if re.search(r"\$\{(?!oc\.)[\w.]+:", repr(frozen["env"])):
+        import_modules(frozen["imports"])
+    with _naming("env"):
+        resolved = OmegaConf.to_container(OmegaConf.create(frozen).env, resolve=True) if frozen["env"] else {}
+    return {name: str(value) for name, value in convert(dict[str, str], resolved, "env").items()}
+
+
+def select(frozen: Any, key: str) -> Any:
+    for part in key.split("."):
+        frozen = frozen.get(part) if isinstance(frozen, dict) else None
+    return frozen
 
 
 def changed(frozen: Frozen, changes: dict[str, Any]) -> Frozen:
@@ -77,14 +94,6 @@ def escape(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return escape(os.fspath(value))
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def without_secrets(text: str, frozen: Frozen) -> str:
-    """`text` with the value of each variable that the config reads replaced by its name."""
-    for name in re.findall(r"oc\.env:\s*(\w+)", repr(frozen)):
-        if len(os.environ.get(name, "")) >= 6:  # shorter values are counts and flags, and match anywhere
-            text = text.replace(os.environ[name], f"${{oc.env:{name}}}")
-    return text
 
 
 def import_modules(names: list[str]) -> None:
@@ -125,11 +134,14 @@ def _resolve_at(parent: Any, key: Any, interpolation: str, raw: str) -> str:
 
 def _fill_implied(frozen: Frozen) -> None:
     """Spell out what follows from other keys, so that two spellings of one experiment compare equal."""
-    frozen["scheduler"] = frozen.get("scheduler") or {}
+    for name in ("task", "optimizer", "scheduler", "tracker", "phases", "hooks"):
+        frozen[name] = frozen.get(name) or {}
     frozen["precision"] = LIGHTNING_PRECISIONS.get(str(frozen["precision"]), frozen["precision"])
     if frozen["objective"] is None:
-        validates = isinstance(frozen["data"], dict) and frozen["data"].get("val")
-        frozen["objective"] = "val/loss" if validates else "train/loss"
+        val = select(frozen, "data.val")
+        first_set = list(val)[:1] if isinstance(val, dict) and "_target_" not in val else []
+        last_phase = list(frozen["phases"])[-1:]
+        frozen["objective"] = "/".join(map(str, ["val" if val else "train", *first_set, *last_phase, "loss"]))
     if frozen["objective_mode"] is None:
         if not str(frozen["objective"]).endswith("loss"):
             raise Refused(f"objective={frozen['objective']} needs objective_mode=max or objective_mode=min.")

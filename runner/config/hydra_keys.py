@@ -26,6 +26,14 @@ def as_typed(config: DictConfig, kind: str) -> list[str]:
     return list(overrides)
 
 
+def for_ranks(config: DictConfig) -> dict[str, Any]:
+    """The parts of Hydra's own node that users' code reads."""
+    node: Any = OmegaConf.to_container(config.hydra, enum_to_str=True)
+    return {
+        name: node[name] for name in ("run", "sweep", "job", "runtime", "overrides", "mode", "verbose", "job_logging")
+    }
+
+
 def carry_over(config: DictConfig) -> None:
     """Move hydra.launcher.* and hydra.job.env_set to their places in `config`."""
     if config.hydra.job.chdir:

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import checks, frozen, hydra_keys
-from runner.config.compose import parse
+from runner.config.compose import Composer, parse
 from runner.config.schema import Config
 from runner.errors import Refused
 
@@ -25,6 +25,8 @@ class Plan:
     config: Config
     overrides: list[str]  # as typed
     about: dict[str, Any] = field(default_factory=dict)  # goes into run.json
+    hydra: dict[str, Any] | None = None  # what HydraConfig gives in the ranks
+    pause: dict[str, int] | None = None  # to stop at 1/"divisor" of its length, but not before "first_step"
     # For a folder that holds the run already: need today's code to be the same, or use this one of the two.
     code: Literal["same", "snapshot", "current"] = "same"
 
@@ -44,6 +46,8 @@ def output_folder(composed: DictConfig, *, sweep: bool) -> Path:
     frozen.import_modules(list(composed.imports))
     try:
         given = composed.out
+        if isinstance(given, float | bool):
+            raise Refused(f"out reads as {given}, which may not be how it is spelled. Put it in quotes.")
         if given is None:
             own, other = composed.hydra.run, composed.hydra.sweep
             given = (other.dir or own.dir) if sweep else (own.dir or other.dir)
@@ -56,7 +60,7 @@ def output_folder(composed: DictConfig, *, sweep: bool) -> Path:
 
 
 def make_plan(composed: DictConfig, folder: Path, overrides: Sequence[str]) -> Plan:
-    for name in ("cluster", "strategy", "model", "data", "task", "optimizer", "scheduler"):
+    for name in ("cluster", "strategy", "model", "data", "task", "optimizer", "scheduler", "tracker"):
         if composed.get(name) is not None and not OmegaConf.is_dict(composed[name]):
             raise Refused(
                 f"{name} is a group of configs, but was given the value {composed[name]!r}. In a YAML file, "
@@ -77,9 +81,16 @@ def make_plan(composed: DictConfig, folder: Path, overrides: Sequence[str]) -> P
     values = frozen.freeze(composed)
     choices = {group: name for group, name in composed.hydra.runtime.choices.items() if "/" not in group and name}
     plan = Plan(folder, values, frozen.load(values), list(overrides), {"choices": choices})
-    checks.check(plan.config)
+    plan.hydra = hydra_keys.for_ranks(composed)
+    checks.check(plan.config, values)
     _check_nothing_typed_is_ignored(plan)
     return plan
+
+
+def single_plan(composer: Composer, overrides: Sequence[str]) -> Plan:
+    check_single(overrides)
+    composed = composer.compose(overrides)
+    return make_plan(composed, output_folder(composed, sweep=False), overrides)
 
 
 def check_single(overrides: Sequence[str]) -> None:

@@ -4,12 +4,14 @@ import itertools
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from runner.errors import Refused
 
 BASE = "runner_base"
+SHIPPED = Path(__file__).parents[1] / "conf"
 # These come after the primary config's own values. In runner_base they would come before, and a
 # `train.steps` in the user's file would quietly beat that of debug=smoke.
 LAST_GROUPS = ("topology", "experiment", "debug")
@@ -22,7 +24,7 @@ def arrange(name: str, folders: list[str]) -> str:
     name = name.removesuffix(".yaml")
     if not folders:
         _refuse_misplaced(name)
-    for folder in (*map(Path, folders), Path(__file__).parents[1] / "conf"):
+    for folder in (*map(Path, folders), SHIPPED):
         if (file := folder / f"{name}.yaml").exists():
             break
         if (folder / f"{name}.yml").exists():
@@ -43,10 +45,19 @@ def arrange(name: str, folders: list[str]) -> str:
     return store(content)
 
 
-def store(content: dict[str, Any]) -> str:
+def shipped_option(group: str, option: str | None) -> dict[str, Any]:
+    """The content of one of our own options, with those that it extends. Empty if there is none."""
+    file = SHIPPED / group / f"{option}.yaml"
+    content: dict[str, Any] = yaml.load(file.read_bytes(), yaml.CSafeLoader) if file.is_file() else {}
+    for extended in content.pop("defaults", []):
+        content = shipped_option(group, extended) | content
+    return content
+
+
+def store(content: dict[str, Any], group: str | None = None) -> str:
     """Give Hydra a config under a new name, and return that. Hydra 1.4 objects to a name being stored twice."""
     name = f"runner_stored_{next(_numbers)}"
-    ConfigStore.instance().store(name, content)
+    ConfigStore.instance().store(name, content, group)
     return name
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 import re
 import types
 from dataclasses import dataclass
@@ -9,18 +10,29 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from runner.errors import Refused, nearest
 
-NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", types.NoneType: "null"}
 
 
 @dataclass(frozen=True)
 class AtLeast:
     bound: float
+    words, holds = "of at least", operator.ge
 
 
-@dataclass(frozen=True)
-class Above:
-    bound: float
+class Above(AtLeast):
+    words, holds = "above", operator.gt
+
+
+class Below(AtLeast):
+    words, holds = "below", operator.lt
+
+
+def as_number(value: Any) -> Any:
+    """`value`, or the number that it spells: YAML writers quote them, and variables hold only text."""
+    if isinstance(value, str) and NUMBER.fullmatch(value):
+        return int(value) if value.lstrip("+-").isdigit() else float(value)
+    return [as_number(item) for item in value] if isinstance(value, list) else value
 
 
 def convert(kind: Any, value: Any, key: str = "") -> Any:
@@ -29,6 +41,7 @@ def convert(kind: Any, value: Any, key: str = "") -> Any:
         return _convert(kind, value, key)
     except TypeError:
         hint = nearest(value, _words(kind)) if isinstance(value, str) else ""
+        hint += " Put it in quotes." if isinstance(value, float) and "text" in _describe(kind) else ""
         raise Refused(f"{key} must be {_describe(kind)}, but is {value!r}.{hint}") from None
 
 
@@ -43,8 +56,8 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
             except TypeError:
                 continue
     elif origin is Annotated:
-        number, limit = _convert(args[0], value, key), args[1]
-        if number > limit.bound or (number == limit.bound and isinstance(limit, AtLeast)):
+        number = _convert(args[0], value, key)
+        if all(limit.holds(number, limit.bound) for limit in args[1:]):
             return number
     elif origin is Literal:
         if value in args:
@@ -61,14 +74,16 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
         return kind(value)
     elif type(value) is float and kind is int and value.is_integer():  # 1e5
         return int(value)
-    elif kind in (int, float) and isinstance(value, str) and NUMBER.fullmatch(value):  # as from ${oc.env:...}
-        return _convert(kind, float(value), key)
+    elif kind in (int, float) and isinstance(value, str) and NUMBER.fullmatch(value):
+        return _convert(kind, as_number(value), key)
+    elif kind is bool and value in ("true", "false"):
+        return value == "true"
     raise TypeError
 
 
 def _section(kind: Any, values: dict[str, Any], prefix: str) -> Any:
     fields = {field.name: field.type for field in dataclasses.fields(kind)}
-    for name in values.keys() - fields.keys():
+    for name in () if hasattr(kind, "OPEN") else values.keys() - fields.keys():
         hint = nearest(f"{prefix}{name}", (prefix + field for field in fields))
         raise Refused(f"{prefix}{name} is not a key.{hint} Keys of your own go under vars.")
     for name in fields.keys() - values.keys():
@@ -81,7 +96,7 @@ def _describe(kind: Any) -> str:
     if origin in (Union, types.UnionType):
         return " or ".join(map(_describe, args))
     if origin is Annotated:
-        return f"{NAMES[args[0]]} {'of at least' if isinstance(args[1], AtLeast) else 'above'} {args[1].bound}"
+        return f"{NAMES[args[0]]} {' and '.join(f'{limit.words} {limit.bound}' for limit in args[1:])}"
     if origin is Literal:
         return " or ".join(args)
     if origin is list:

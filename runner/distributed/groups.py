@@ -7,40 +7,38 @@ import torch
 import torch.distributed as dist
 
 from runner.distributed import rendezvous
-from runner.distributed.place import Place
-from runner.runs.layout import Layout
+from runner.distributed.rendezvous import FOREVER
+from runner.distributed.resolvers import Rank
+from runner.runs.topology import Topology
 
 SOCKET_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 MPI_SOCKET_VARIABLES = ("OMPI_MCA_btl_tcp_if_include", "FI_TCP_IFACE", "FI_SOCKETS_IFACE")
 
-control: dist.ProcessGroup | None = None  # CPU tensors, from the main thread
-saving: dist.ProcessGroup | None = None  # CPU tensors, from the checkpoint writer's thread
+Group = dist.ProcessGroup | None
 
 
-def connect(store: dist.Store, place: Place, layout: Layout, interface: str, device: torch.device) -> list[str]:
-    """Called on every rank. Returns what the user should be told of the connection."""
-    global control, saving
-    notes = [_use_interface(store, place, layout, interface)]
-    if layout.backend == "mpi":
+def connect(
+    store: dist.Store, place: Rank, topology: Topology, interface: str, device: torch.device
+) -> tuple[Group, Group]:
+    """Called on every rank. Returns two groups for CPU tensors: the main thread's and the checkpoint writer's."""
+    notes = [_use_interface(store, place, topology, interface)]
+    if topology.backend == "mpi":
         from runner.distributed import mpi
 
         notes.append(mpi.initialise(store, place, device))
     else:
-        # In torch 2.16, NCCL takes the GPU that LOCAL_RANK names, and not the current one, unless it is told.
-        elsewhere = layout.backend == "nccl" and device.index != place.local_rank % torch.cuda.device_count()
+        # With a device_id NCCL connects at once, and without one at the first collective: all ranks must do alike.
+        bound = device if topology.backend == "nccl" else None
         dist.init_process_group(
-            layout.backend,
-            store=store,
-            rank=place.rank,
-            world_size=place.size,
-            timeout=rendezvous.FOREVER,
-            device_id=device if elsewhere else None,
+            topology.backend, store=store, rank=place.rank, world_size=place.size, timeout=FOREVER, device_id=bound
         )
-    if place.size > 1:
-        saving = dist.new_group(backend="gloo", timeout=rendezvous.FOREVER)
-        on_cpu = layout.backend != "nccl"
-        control = dist.group.WORLD if on_cpu else dist.new_group(backend="gloo", timeout=rendezvous.FOREVER)
-    return [note for note in notes if note]
+    for note in filter(None, notes) if place.rank == 0 else ():
+        print(note, flush=True)
+    if place.size == 1:
+        return None, None
+    for_checkpoints = dist.new_group(backend="gloo", timeout=FOREVER)
+    on_cpu = topology.backend != "nccl"
+    return dist.group.WORLD if on_cpu else dist.new_group(backend="gloo", timeout=FOREVER), for_checkpoints
 
 
 def disconnect() -> None:
@@ -50,9 +48,11 @@ def disconnect() -> None:
             mpi.Finalize()
 
 
-def _use_interface(store: dist.Store, place: Place, layout: Layout, interface: str) -> str:
-    one_machine = bool(layout.private) or place.nodes == 1
-    chosen = "lo" if layout.private and interface == "auto" else rendezvous.agree_on_interface(store, place, interface)
+def _use_interface(store: dist.Store, place: Rank, topology: Topology, interface: str) -> str:
+    one_machine = bool(topology.private) or place.nodes == 1
+    chosen = (
+        "lo" if topology.private and interface == "auto" else rendezvous.agree_on_interface(store, place, interface)
+    )
     kept = [f"{name}={os.environ[name]}" for name in SOCKET_VARIABLES if name in os.environ]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", chosen)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={chosen}")  # without "=", a prefix

@@ -1,7 +1,6 @@
 """An MPI backend for PyTorch's stock wheels, which are built without one. All but a broadcast block until done."""
 
 import ctypes
-import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,10 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from runner.distributed.place import Place
 from runner.distributed.rendezvous import FOREVER
-from runner.errors import Failure
-from runner.processes.mpiexec import INSTALL
+from runner.distributed.resolvers import Rank
+from runner.errors import INSTALL_MPI, Failure
 
 NAME = "mpi4py"
 MOST_ITEMS = 2**30  # counts are C ints before MPI 4
@@ -25,20 +23,12 @@ CUDA_SWITCHES = ("OMPI_MCA_opal_cuda_support", "MPIR_CVAR_ENABLE_GPU")
 OPERATIONS = {"SUM": "SUM", "AVG": "SUM", "PRODUCT": "PROD", "MIN": "MIN", "MAX": "MAX"}
 
 
-def initialise(store: dist.Store, place: Place, device: torch.device) -> str:
+def initialise(store: dist.Store, place: Rank, device: torch.device) -> str:
     """Make MPI the default backend. Returns a note on how GPU tensors travel."""
-    # PyTorch's own backend refuses GPU tensors unless its MPI is CUDA-aware; ours can go through the host.
-    if dist.is_mpi_available() and (device.type == "cpu" or _cuda_aware()):
-        dist.init_process_group("mpi", timeout=FOREVER)
-        _check_size(dist.get_world_size(), place)
-        # PyTorch gives this backend a placeholder for a store, through which the gloo group for checkpoints
-        # could not connect, and has no public way to replace it.
-        dist.distributed_c10d._world.pg_map[dist.group.WORLD] = "mpi", store  # type: ignore[index]
-        return "mpi: PyTorch's own backend"
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        raise Failure(f"backend=mpi cannot load MPI: {str(error).splitlines()[0]}. {INSTALL}") from None
+        raise Failure(f"backend=mpi cannot load MPI: {str(error).splitlines()[0]}. {INSTALL_MPI}") from None
     _check_size(MPI.COMM_WORLD.size, place)
     direct = device.type == "cuda" and _cuda_aware()
 
@@ -57,8 +47,6 @@ def _cuda_aware() -> bool:
     # The query below may tell only how the library was built.
     if any(os.environ.get(name, "").lower() in ("0", "false") for name in CUDA_SWITCHES):
         return False
-    if importlib.util.find_spec("mpi4py"):
-        import mpi4py.MPI  # noqa: F401  (loads the library)
     for library in (None, "libmpi.so.40", "libmpi.so.12"):
         try:
             return bool(ctypes.CDLL(library, mode=os.RTLD_NOLOAD).MPIX_Query_cuda_support())
@@ -67,7 +55,7 @@ def _cuda_aware() -> bool:
     return False
 
 
-def _check_size(size: int, place: Place) -> None:
+def _check_size(size: int, place: Rank) -> None:
     if size != place.size:
         advice = (
             "Try cluster.mpi=pmi2 or pmix, or srun --mpi=...; `srun --mpi=list` shows the choices."
@@ -164,6 +152,14 @@ class Group(dist.ProcessGroup):
             output.detach().copy_(part)
         return Done(outputs[0])
 
+    def gather(self, outputs: Any, tensors: Any, opts: Any) -> Done:  # type: ignore[override]
+        whole = tensors[0].new_empty(self.size() if outputs else 0, *tensors[0].shape)
+        with self._flat(tensors[0]) as own, self._flat(whole) as flat:
+            self.communicator.Gather(*(self._buffer(each.view(torch.uint8)) for each in (own, flat)), opts.rootRank)
+        for output, part in zip(outputs[0] if outputs else [], whole, strict=True):
+            output.detach().copy_(part)
+        return Done(outputs)
+
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Done:  # type: ignore[override]
         name = _operation(opts)
         op = getattr(self.mpi, OPERATIONS[name])
@@ -220,7 +216,7 @@ class Group(dist.ProcessGroup):
     def _buffer(self, tensor: Tensor) -> Any:
         if tensor.is_cpu:
             return tensor.numpy()
-        torch.cuda.current_stream().synchronize()  # MPI knows nothing of streams
+        torch.accelerator.current_stream().synchronize()  # MPI knows nothing of streams
         return tensor
 
 

@@ -2,7 +2,9 @@
 
 import os
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +42,23 @@ def check_exists(interface: str) -> None:
         raise Failure(f"{socket.gethostname()} has no interface {interface} that is up. Try {choices}.")
 
 
-def listen(interface: str, backlog: int) -> tuple[socket.socket, Offer]:
-    """A socket on a free port, and what other nodes need to find it. It is on all interfaces, unless for `lo`."""
-    listener = socket.create_server((LOOPBACK if interface == "lo" else "", 0), backlog=max(128, backlog))
+def listen(interface: str) -> socket.socket:
+    """A socket on a free port. It is on all interfaces, unless for `lo`."""
+    return socket.create_server((LOOPBACK if interface == "lo" else "", 0), backlog=socket.SOMAXCONN)
+
+
+def offer(interface: str) -> Offer:
+    """What other nodes need to try their ways here. A thread answers them, so that no backlog fills up."""
+    listener = listen(interface)
+
+    def answer() -> None:
+        while True:
+            with suppress(OSError):
+                listener.accept()[0].close()
+
+    threading.Thread(target=answer, name="probes", daemon=True).start()
     offered = {} if interface == "lo" else {name: ip for name, ip in addresses().items() if name != "lo"}
-    port = listener.getsockname()[1]
-    return listener, {"host": socket.gethostname(), "machine": machine(), "addresses": offered, "port": port}
+    return {"host": socket.gethostname(), "machine": machine(), "addresses": offered, "port": listener.getsockname()[1]}
 
 
 def routes(offer: Offer) -> dict[str, tuple[str, str]]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from runner.distributed import network
-from runner.distributed.place import Place
+from runner.distributed.resolvers import Rank
 from runner.errors import Failure
 from runner.runs.folder import read_json, write_json
 
@@ -22,7 +22,7 @@ FOREVER = timedelta(days=20)
 _to_remove: list[str] = []
 
 
-def meet(place: Place, card: Path, interface: str, patience_s: float, private: str | None = None) -> dist.Store:
+def meet(place: Rank, card: Path, interface: str, patience_s: float, private: str | None = None) -> dist.Store:
     """Called on every rank. Unless the environment names a master, rank 0 writes its address into `card`.
 
     It takes whichever port is free, so two jobs on one node never meet.
@@ -47,7 +47,7 @@ def meet(place: Place, card: Path, interface: str, patience_s: float, private: s
     return dist.TCPStore(host, address["store_port"], timeout=FOREVER)
 
 
-def from_rank_0(store: dist.Store, place: Place, word: dict[str, Any] | None, patience_s: float) -> dict[str, Any]:
+def from_rank_0(store: dist.Store, place: Rank, word: dict[str, Any] | None, patience_s: float) -> dict[str, Any]:
     """Rank 0's `word`, on every rank. One with a `status` is its last, and it stays until all have heard."""
     try:
         if word is not None:
@@ -64,7 +64,7 @@ def from_rank_0(store: dist.Store, place: Place, word: dict[str, Any] | None, pa
     return heard
 
 
-def agree_on_interface(store: dist.Store, place: Place, interface: str) -> str:
+def agree_on_interface(store: dist.Store, place: Rank, interface: str) -> str:
     """Called on every rank. The name of this node's interface to the others."""
     if place.local_size == place.size:
         return "lo" if interface == "auto" else interface
@@ -72,10 +72,9 @@ def agree_on_interface(store: dist.Store, place: Place, interface: str) -> str:
         routes = network.routes(json.loads(store.get("offer")))
         store.set(f"routes/{place.rank}", json.dumps(routes))
         return routes[store.get("interface").decode()][1]
-    listener, offer = network.listen(interface, 4 * place.size)
-    with listener:
-        store.set("offer", json.dumps(offer))
-        others = [json.loads(store.get(f"routes/{rank}")) for rank in range(1, place.size)]
+    offer = network.offer(interface)
+    store.set("offer", json.dumps(offer))
+    others = [json.loads(store.get(f"routes/{rank}")) for rank in range(1, place.size)]
     chosen = network.choose(interface, [network.routes(offer), *others])
     store.set("interface", chosen)
     return chosen
@@ -86,7 +85,7 @@ def clean_up() -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _open(place: Place, card: Path, interface: str, private: str | None) -> dist.Store:
+def _open(place: Rank, card: Path, interface: str, private: str | None) -> dist.Store:
     if private or place.local_size == place.size:
         _to_remove.append(tempfile.mkdtemp(prefix="runner-", dir=private))
         file = os.path.join(_to_remove[-1], "store")
@@ -94,16 +93,14 @@ def _open(place: Place, card: Path, interface: str, private: str | None) -> dist
         write_json(card, {"file": file})
         return store
     # Others probe a port of its own, because the store complains of callers that say nothing.
-    probed, offer = network.listen(interface, 4 * place.size)
-    probed.detach()
-    listener, _ = network.listen(interface, place.size)
+    offer, listener = network.offer(interface), network.listen(interface)
     port = listener.getsockname()[1]
     store = _serve(network.LOOPBACK, port, listener)
     write_json(card, offer | {"store_port": port})
     return store
 
 
-def _at_master(place: Place, patience_s: float) -> dist.Store:
+def _at_master(place: Rank, patience_s: float) -> dist.Store:
     assert place.master
     host, port = place.master
     try:

@@ -3,13 +3,14 @@
 import codecs
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from runner.errors import WARNING
-from runner.launch import report
+from runner.launch import summary
 from runner.runs.folder import Result, Run, shown
 
 REFRESH_S = 0.1
@@ -50,13 +51,15 @@ class Follower:
             return
         self.refreshed = time.monotonic()
         for run in self.runs if runs is None else runs:
-            debugging = bool(run.attempt.read("debugging"))
-            self._echo(run, debugging)
-            if self.verbose and not debugging:
-                self._progress(self.runs[run], run.result())
+            with suppress(OSError):  # it is only for show
+                debugging = bool(run.attempt.read("debugging"))
+                self._echo(run, debugging)
+                if self.verbose and not debugging:
+                    self._progress(self.runs[run], run.result())
 
     def finish(self, run: Run, result: Result) -> None:
-        self._echo(run, False)
+        with suppress(OSError):
+            self._echo(run, False)
         followed = self.runs.pop(run)
         if followed.unfinished_line:
             self.say(followed.prefix + followed.unfinished_line)
@@ -64,10 +67,12 @@ class Follower:
             self.bars.remove_task(followed.bar)
         if not self.runs:
             self.close()
-        if result["status"] != "completed":
-            self._print(followed.prefix + report.trouble(run, result), error=True)
+        if result["status"] == "paused":
+            self.say(f"{followed.prefix}paused at step {result['step']}")
+        elif result["status"] != "completed":
+            self._print(followed.prefix + summary.trouble(run, result), error=True)
         elif self.summaries:
-            self.say(followed.prefix + report.summary(run, result, brief=bool(followed.prefix)))
+            self.say(followed.prefix + summary.summary(run, result, brief=bool(followed.prefix)))
 
     def close(self) -> None:
         if self.bars:
@@ -98,7 +103,7 @@ class Follower:
         if not speed or result["status"] != "running":
             return
         left = f", {timedelta(seconds=round(max(0, steps - step) / speed))} left" if steps else ""
-        text = f"{step}/{steps or '?'}  {speed:.3g} steps/s{left}  {report.figures(result['metrics'])}"
+        text = f"{step}/{steps or '?'}  {speed:.3g} steps/s{left}  {summary.in_a_line(result['metrics'])}"
         if sys.stdout.isatty():
             self._draw(followed, step, steps, text)
         elif (now := time.monotonic()) > followed.next_line_at and step != followed.step_shown:
@@ -110,14 +115,11 @@ class Follower:
 
         if self.bars is None:
             columns = BarColumn(bar_width=24), TextColumn("{task.description}", markup=False)
-            self.bars = Progress(*columns, auto_refresh=False, transient=True)  # no thread: the launcher forks
+            self.bars = Progress(*columns, auto_refresh=False, transient=True)
             self.bars.start()
         if followed.bar is None:
             followed.bar = self.bars.add_task("")
         self.bars.update(followed.bar, completed=step, total=steps, description=followed.prefix + text, refresh=True)
 
     def _print(self, text: str, error: bool = False) -> None:
-        try:
-            print(text, file=sys.stderr if error else sys.stdout, flush=True)
-        except OSError:  # the terminal or pipe has gone, which is no reason to lose the run
-            self.verbose = False
+        print(text, file=sys.stderr if error else sys.stdout, flush=True)

@@ -11,23 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.plan import Plan
-from runner.distributed.place import Place
-from runner.errors import Failure, Refused
-from runner.launch import report
+from runner.distributed.resolvers import Rank
+from runner.errors import Refused
+from runner.launch import keeper, programs, signals, summary
 from runner.launch.follow import Follower
-from runner.launch.supervisor import Supervisor
-from runner.processes import interrupts, programs
-from runner.rank import entry, imports, keeper
+from runner.launch.supervisor import Supervisor, saving_first
 from runner.runs.claim import Claims
-from runner.runs.folder import Run
-from runner.runs.layout import Layout, has_gpu_driver, layout_for
+from runner.runs.folder import Ending, Run
+from runner.runs.topology import Topology, has_gpu_driver, topology_for
 
 
-def join(plan: Plan, place: Place, claims: Claims, follower: Follower) -> int:
+def join(plan: Plan, place: Rank, claims: Claims, follower: Follower) -> int:
     """Called on every rank. Returns its exit status."""
     # Ranks that were started by hand, with torchrun's variables, may well outlive their shell.
     if place.launcher != "torchrun" or "TORCHELASTIC_RUN_ID" in os.environ:
-        interrupts.die_with_parent()
+        signals.die_with_parent()
     if place.rank > 0:
         return keeper.keep(place.rank, lambda tell: _rank(plan, place, None, tell))
     try:
@@ -36,37 +34,39 @@ def join(plan: Plan, place: Place, claims: Claims, follower: Follower) -> int:
         _card(place).unlink(missing_ok=True)
 
 
-def _card(place: Place) -> Path:
+def _card(place: Rank) -> Path:
     """Where rank 0 leaves its address. Not in the run's folder, whose name the others do not know yet."""
     return Path(f".runner-{place.job}")
 
 
-def _lead(plan: Plan, place: Place, claims: Claims, follower: Follower) -> int:
+def _lead(plan: Plan, place: Rank, claims: Claims, follower: Follower) -> int:
     run = Run(plan.folder)
     try:
-        layout = _layout(plan, place)
+        topology = _topology(plan, place)
         todo = claims.claim([plan])
     except Refused as refusal:
         print(f"runner: {refusal}", file=sys.stderr, flush=True)
         return _dismiss(plan, place, 2)
     if not todo:
-        follower.say(report.done_already(run))
+        follower.say(summary.done_already(run))
         return _dismiss(plan, place, 0)
-    follower.start(run, f"{layout.describe(plan.config)} under {place.launcher} on {socket.gethostname()}")
-    with interrupts.deferred():
+    follower.start(run, f"{topology.describe(plan.config)} under {place.launcher} on {socket.gethostname()}")
+    with signals.deferred():
         start = partial(programs.start_function, lambda: _rank(plan, place, {"folder": str(run.path)}))
-        supervisor = Supervisor(run, layout, lambda: {0: start()})
-        while not supervisor.poll():
-            if interrupts.received and not (run.attempt.path / "ranks" / "0").exists():  # not a rank yet
-                run.attempt.end("interrupted", signal=interrupts.received[0])
-            time.sleep(0.05)
-            follower.refresh()
+        supervisor = Supervisor(run, plan.config, topology, lambda: {0: start()})
+        with saving_first([supervisor]):
+            while not supervisor.poll():
+                if signals.received and not (run.attempt.path / "ranks" / "0").exists():  # not a rank yet
+                    run.attempt.end(Ending("interrupted", signal=signals.received[0]))
+                time.sleep(0.05)
+                follower.refresh()
         supervisor.settle()
     follower.finish(run, run.result())
-    return report.exit_status([run.result()])
+    programs.wait_for_trackers()
+    return summary.exit_status([run.result()])
 
 
-def _layout(plan: Plan, place: Place) -> Layout:
+def _topology(plan: Plan, place: Rank) -> Topology:
     config = plan.config
     if config.cluster.kind == "slurm" and "cluster" in plan.typed:
         raise Refused(f"{place.launcher} has started the ranks already; cluster=slurm would submit a job for each.")
@@ -82,36 +82,18 @@ def _layout(plan: Plan, place: Place) -> Layout:
     if not on_gpu and config.device != "cpu":
         if config.device == "cuda" or config.backend == "nccl" or config.gpus != "auto":
             raise Refused(f"GPUs were asked for, but {socket.gethostname()} has none. For CPU ranks, add device=cpu.")
-        print(report.NO_GPU, file=sys.stderr)
-    layout = layout_for(config, place.nodes, place.size, "cuda" if on_gpu else "cpu")
+        print(summary.NO_GPU, file=sys.stderr)
+    topology = topology_for(config, place.nodes, place.size, "cuda" if on_gpu else "cpu")
     gpus = config.gpus if isinstance(config.gpus, list) and (fresh or "gpus" in given) else None
-    return dataclasses.replace(layout, gpu_of_rank=gpus, restartable=False)
+    return dataclasses.replace(topology, gpu_of_rank=gpus, restartable=False)
 
 
-def _dismiss(plan: Plan, place: Place, status: int) -> int:
+def _dismiss(plan: Plan, place: Rank, status: int) -> int:
     """Tell the other ranks that there is nothing to do."""
     process = programs.start_function(lambda: _rank(plan, place, {"status": status}))
     process.join()
     return status
 
 
-def _rank(plan: Plan, place: Place, word: dict[str, Any] | None, tell: Callable[[Run], None] | None = None) -> None:
-    """Learn rank 0's `word`, which names the folder, and become a rank of that run."""
-    imports.import_torch()
-
-    from runner.distributed import rendezvous
-
-    patience_s = plan.config.hang_timeout_s
-    try:
-        store = rendezvous.meet(place, _card(place), plan.config.interface, patience_s)
-        word = rendezvous.from_rank_0(store, place, word, patience_s)
-        if "status" in word:
-            os._exit(word["status"])
-        run = Run(Path(word["folder"]))
-        run.about()
-    except (Failure, Refused) as error:
-        print(f"runner: rank {place.rank} on {socket.gethostname()}: {error}", file=sys.stderr, flush=True)
-        os._exit(1)
-    if tell:
-        tell(run)
-    entry.become_rank(run, place, store)
+def _rank(plan: Plan, place: Rank, word: dict[str, Any] | None, tell: Callable[[Run], None] | None = None) -> None:
+    programs.call("runner.worker.entry:joined", place, _card(place), plan.frozen, word, tell)

@@ -13,14 +13,13 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from runner.config import frozen, hydra_keys
+from runner.config import frozen, hydra_keys, masking
 from runner.config.compose import Composer, parse
+from runner.config.limits import MAX_RUNS, too_many_runs
 from runner.config.plan import Plan, make_plan, output_folder
 from runner.errors import Refused
+from runner.launch import signals
 from runner.launch.dispatch import Dispatch
-from runner.processes import interrupts
-
-MAX_RUNS = 10_000
 
 
 class Sweep:
@@ -44,14 +43,16 @@ class Sweep:
     def __call__(self, batch: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
         plans = [self._plan(list(overrides), first + index) for index, overrides in enumerate(batch)]
         results = self.dispatch.execute(plans)
-        if interrupts.received or not results:
+        if signals.received or not results:
             raise SweepOver
         returns = []
         for plan, overrides, result in zip(plans, batch, results, strict=True):
             # A failed run scores worst, so that the search goes on. The exit status tells of it.
             worst = math.inf if plan.config.objective_mode == "min" else -math.inf
             job = JobReturn(overrides=list(overrides), status=JobStatus.COMPLETED)
-            job.return_value = result["best"]["value"] if result["status"] == "completed" and result["best"] else worst
+            job.return_value = (
+                result["best"]["value"] if result["status"] == "completed" and result.get("best") else worst
+            )
             returns.append(job)
         if not self.is_grid and any(result["status"] == "cancelled" for result in results):
             raise SweepOver
@@ -68,7 +69,7 @@ class Sweep:
         self.folders.add(folder)
         plan = make_plan(composed, folder, [*self.shared, *overrides])
         values = dict(text.lstrip("+").partition("=")[::2] for text in overrides)
-        plan.about["varied"] = {key: values[key] for key in self.varied if key in values}
+        plan.about["varied"] = {key: masking.masked(values[key], key) for key in self.varied if key in values}
         if not self.is_grid:
             self._check_search(plan)
         if not plan.config.cluster.print_script:
@@ -86,7 +87,7 @@ class Sweep:
             if self.is_grid and override.is_discrete_sweep():
                 runs *= sum(1 for _ in zip(override.sweep_iterator(), range(MAX_RUNS + 1), strict=False))
         if max(runs, self.settings.get("n_trials", 0)) > MAX_RUNS:
-            raise Refused(f"the sweep has more runs than the limit of {MAX_RUNS}.")
+            raise too_many_runs()
         return list(varied)
 
     def _check_search(self, plan: Plan) -> None:
@@ -96,6 +97,10 @@ class Sweep:
             wanted = f"hydra.sweeper.direction={plan.config.objective_mode}imize"
             raise Refused(
                 f"objective_mode={plan.config.objective_mode}, but the sweeper would {direction}. Set {wanted}."
+            )
+        if plan.config.sweep.halving:
+            raise Refused(
+                "sweep.halving needs all runs at once, as in a grid. This sweeper proposes them one after another."
             )
         if not plan.config.cluster.wait:
             raise Refused("cluster.wait=false: a search needs each trial's result to choose the next.")

@@ -1,22 +1,24 @@
 """Give plans their folders, without ever overwriting work."""
 
+import functools
+import operator
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from runner.config import checks, identity
+from runner.config import checks, identity, masking
 from runner.config.plan import Plan
 from runner.errors import Refused
-from runner.runs import lock, saved, snapshot, state
-from runner.runs.folder import Result, Run, shown, write_json
+from runner.runs import lock, snapshot, state
+from runner.runs.folder import Result, Run, is_snapshot, is_sweep, shown, write_json
 
-OUR_NAMES = (
-    *("config.yaml", "result.json", "metrics.jsonl", "tensorboard", "checkpoints", "model.safetensors", "code"),
-    "sweep.json",
-)
+RESULTS = ("metrics.jsonl", "tensorboard", "checkpoints", "model.safetensors")
+OUR_NAMES = (*RESULTS, "config.yaml", "run.json", "result.json", "hydra.json", "job.json", "code", "sweep.json")
+QUESTION = {"command": "train", "checkpoint": None, "branched": None, "to": None}  # in run.json, with the defaults
 
 
 class Claims:
@@ -26,6 +28,9 @@ class Claims:
         self.root, self.say = root, say
         self.snapshot: Path | None = None
         self.changed_files = cache(snapshot.changed_files)
+        self.weights_checksum = cache(identity.weights_checksum)
+        self.config_mode = cache(_config_mode)
+        self.prepare: Callable[[Plan], None] = lambda plan: None  # for a new folder, before it counts as a run
 
     def claim(self, plans: Sequence[Plan]) -> list[Plan]:
         """Write the folders, or refuse before anything is written. Returns the plans that have work left."""
@@ -44,28 +49,44 @@ class Claims:
             raise Refused(f"out: {shown(self.root)} is a file.")
         if plans[0].folder != self.root and Run(self.root).exists:
             raise Refused(f"out: {shown(self.root)} holds a single run. Give the sweep a folder of its own.")
+        if plans[0].folder != self.root and (self.root / "sweep.json").exists() and not is_sweep(self.root):
+            raise Refused(f"out: {shown(self.root)} is not a sweep's folder, and has its own sweep.json.")
         lock.acquire(self.root)
 
     def _has_work(self, plan: Plan, old: Result) -> bool:
         run = Run(plan.folder)
         if not run.exists:
-            if taken := [name for name in OUR_NAMES if (run.path / name).exists() and not _is_snapshot(run, name)]:
+            if taken := [
+                name for name in OUR_NAMES if os.path.lexists(run.path / name) and not is_snapshot(run.path / name)
+            ]:
                 raise Refused(f"out: {shown(run.path)} is not a run's folder, and has its own {taken[0]}.")
         elif old["alive"]:
             raise lock.still_running(run.path)
         if _starts_anew(plan, old):
             if not self.snapshot:  # with one, a module need not be in the working directory any more
-                checks.check_files(plan.config)
+                checks.check_files(plan.config, plan.frozen)
+            weights = Path(plan.config.weights or os.devnull).resolve()
+            if any(weights.is_relative_to(run.path.resolve() / name) for name in OUR_NAMES):
+                raise Refused(f"the run in {shown(run.path)} would write over its own weights=. Choose another out.")
             return True
-        frozen = run.config()
-        if differences := identity.experiment_differences(frozen, plan.frozen):
+        frozen, about = run.config(), run.about()
+        run.check_inputs(
+            # Otherwise the node may have other values, and the ranks compare those.
+            variables=not (plan.config.cluster.setup or plan.config.cluster.python),
+            weights=plan.code == "same" or run.saved_step is None,
+        )
+        differences = identity.experiment_differences(frozen, plan.frozen, old.get("steered", False))
+        for name, default in QUESTION.items() if plan.code == "same" else ():
+            if (before := about.get(name, default)) != (now := plan.about.get(name, default)):
+                differences.append(f"{name}: {before} -> {now}")
+        if differences:
             lines = "".join(f"\n  {line}" for line in differences)
             raise Refused(f"{shown(run.path)} holds another experiment:{lines}\nFor a new one, choose another out.")
-        same_length = identity.same_length(frozen, plan.frozen)
+        same_length = not {*identity.differences(frozen, plan.frozen), *run.edited()} & {*identity.LENGTH_KEYS}
         if not same_length and (plan.config.train.steps or old["step"]) < old["step"]:
             raise Refused(f"train.steps={plan.config.train.steps}, but {shown(run.path)} is at step {old['step']}.")
         done = old["status"] == "completed" and same_length
-        if not done and (run.path / "model.safetensors").exists() and not saved.listed(run.checkpoints):
+        if not done and (run.path / "model.safetensors").exists() and run.saved_step is None:
             start = f"weights={shown(run.path / 'model.safetensors')}"
             raise Refused(f"{shown(run.path)} has no checkpoint left to go on from. Start a new run with {start}")
         by_epochs = not (plan.config.train.steps or frozen["train"]["steps"])
@@ -90,34 +111,42 @@ class Claims:
         if self.snapshot:
             lock.acquire(self.root)
             return
-        names = [name for plan in plans for name in (*checks.targets(plan.config).values(), *plan.config.imports)]
-        roots, files = snapshot.collect(plans[0].config.snapshot, (name.partition(".")[0] for name in names))
+        names = [name for plan in plans for name in (*checks.targets(plan.frozen).values(), *plan.config.imports)]
+        roots, files = snapshot.collect(plans[0].config.snapshot, names)
         lock.acquire(self.root)
-        if plans[0].folder != self.root:
-            write_json(self.root / "sweep.json", {}, first_only=True)
-        elif plans[0].code == "same" and _is_snapshot(Run(self.root), "code"):
+        if plans[0].folder == self.root and plans[0].code == "same" and is_snapshot(self.root / "code"):
             shutil.rmtree(self.root / "code")  # of a run that never trained
         self.snapshot, number = self.root / "code", 1
         while self.snapshot.exists():
-            same_files = snapshot.read(self.snapshot)[1].keys() == files.keys()
+            same_files = is_snapshot(self.snapshot) and snapshot.read(self.snapshot)[1].keys() == files.keys()
             if same_files and not self.changed_files(self.snapshot):
-                return
+                break
             number += 1
             self.snapshot = self.root / f"code-{number}"
-        snapshot.write(self.snapshot, roots, files)
+        else:
+            secrets = {secret for plan in plans for secret in masking.secrets(plan.frozen)}
+            snapshot.write(self.snapshot, roots, files, secrets)
+        if plans[0].folder != self.root:
+            write_json(self.root / "sweep.json", {}, first_only=True)
 
     def _write(self, plan: Plan, old: Result) -> None:
         run, config = Run(plan.folder), plan.config
         code = [os.path.relpath(self.snapshot, run.path)] if self.snapshot else []
-        if _starts_anew(plan, old):
+        if anew := _starts_anew(plan, old):
             (run.path / "result.json").unlink(missing_ok=True)
             about: dict[str, Any] = {"overrides": plan.overrides, "code": code} | plan.about
+            about["weights"] = config.weights and self.weights_checksum(config.weights)
+            self.prepare(plan)
         else:
             about = run.about()
             about["resumed"] = [*about.get("resumed", []), {"step": old["step"], "overrides": plan.overrides}]
             about["code"] = [*about["code"], *code] if plan.code == "current" else about["code"]
         inside = str(run.path.relative_to(Path.cwd())) if run.path.is_relative_to(Path.cwd()) else None
-        run.write(plan.frozen, about | {"cwd": os.getcwd(), "inside": inside})
+        about = {"id": uuid.uuid4().hex} | about | {"cwd": os.getcwd(), "inside": inside}
+        typed = [dict([text.partition("=")[::2]]) for text in plan.overrides]
+        private = any(masking.secrets([plan.frozen, typed, plan.hydra]))
+        mode = 0o600 if private else self.config_mode(self.snapshot) if self.snapshot else 0o666
+        run.write(plan.frozen, about, plan.hydra if anew else None, mode)
         (run.path / "job.json").unlink(missing_ok=True)
         run.attempt.clear()
         adapted = {key: value for key, value in run.result().get("adapted", {}).items() if _still_holds(key, plan)}
@@ -126,7 +155,9 @@ class Claims:
             error=None,
             signal=None,
             steps_per_s=None,
+            pause=plan.pause,
             adapted=adapted,
+            tags=config.tags,
             objective=config.objective,
             objective_mode=config.objective_mode,
         )
@@ -137,12 +168,16 @@ def _starts_anew(plan: Plan, old: Result) -> bool:
     run = Run(plan.folder)
     if not run.exists:
         return True
+    if old["step"] or old["status"] == "completed" or (run.path / "model.safetensors").exists():
+        return False
     logged = any(file.stat().st_size for file in run.path.glob("metrics.jsonl"))
-    return plan.code == "same" and not (old["step"] or logged or any(run.checkpoints.glob("step-*")))
+    return plan.code == "same" and not logged and run.saved_step is None
 
 
-def _is_snapshot(run: Run, name: str) -> bool:
-    return (run.path / name / snapshot.MANIFEST).exists()
+def _config_mode(code: Path) -> int:
+    """config.yaml is a copy of the YAML files that it was composed from, and no more readable than any of them."""
+    modes = [(code / name).stat().st_mode for name in snapshot.read(code)[1] if name.endswith(".yaml")]
+    return functools.reduce(operator.and_, modes, 0o666) | 0o600
 
 
 def _still_holds(key: str, plan: Plan) -> bool:

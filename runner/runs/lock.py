@@ -1,55 +1,108 @@
-"""Who has a folder. The kernel drops a lock with its process, however that ends."""
+"""Who has a folder.
 
-import fcntl
+flock is missing, or local to one node, on several cluster file systems. Making a link is atomic on all of them, so
+the owner is whoever made the newest `.lock-N`. On its own machine it counts as alive while its process is; from
+other machines, while it keeps touching that file.
+"""
+
+import atexit
+import json
 import os
+import socket
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from runner.errors import Refused
-from runner.runs.folder import shown
+from runner.runs.folder import read_json, shown, write_text
 
-_held: dict[Path, int] = {}
+TOUCH_S, LEASE_S = 15, 90
+_held: dict[Path, Path] = {}
 
 
-def acquire(folder: Path, patience_s: float = 0.3) -> None:
-    """Hold `folder` until `release` or the end of this process. Patience outlasts a look by `status`."""
-    if folder in _held:
-        return
+def acquire(folder: Path, patience_s: float = 0.0) -> None:
+    """Hold `folder` until `release` or the end of this process."""
     folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     deadline = time.monotonic() + patience_s
-    while not _try(descriptor, fcntl.LOCK_EX):
-        if time.monotonic() > deadline:
-            os.close(descriptor)
-            raise still_running(folder)
-        time.sleep(0.02)
-    _held[folder] = descriptor
+    while folder not in _held:
+        number = max(_numbers(folder), default=0)
+        if _is_alive(folder / f".lock-{number}"):
+            if time.monotonic() >= deadline:
+                raise still_running(folder)
+            time.sleep(0.1)
+            continue
+        owner = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
+        owner |= {"started": _started(os.getpid()), "folder": folder.stat().st_ino}
+        if write_text(file := folder / f".lock-{number + 1}", json.dumps(owner), first_only=True):
+            _held[folder] = file
+            (folder / f".lock-{number - 1}").unlink(missing_ok=True)
+    _keep_touching()
 
 
 def release(folder: Path) -> None:
-    os.close(_held.pop(folder))
+    with suppress(OSError, KeyError):  # then it ends with this process, or with the lease
+        write_text(_held.pop(folder), "{}")
+
+
+@contextmanager
+def held(folder: Path) -> Iterator[None]:
+    acquire(folder, 2 * LEASE_S)
+    try:
+        yield
+    finally:
+        release(folder)
 
 
 def held_by_another(folder: Path) -> bool:
-    if folder in _held:
-        return False
-    try:
-        descriptor = os.open(folder / ".lock", os.O_RDONLY)
-    except FileNotFoundError:
-        return False
-    try:
-        return not _try(descriptor, fcntl.LOCK_SH)
-    finally:
-        os.close(descriptor)
+    return folder not in _held and _is_alive(folder / f".lock-{max(_numbers(folder), default=0)}")
 
 
 def still_running(folder: Path) -> Refused:
-    return Refused(f"{shown(folder)} is still queued or running. To stop it: python -m runner cancel {shown(folder)}")
+    return Refused(
+        f"{shown(folder)} is still queued or running. To stop it: python -m runner cancel {shown(folder)}\n"
+        f"If it died on another machine, it is free {LEASE_S} s later."
+    )
 
 
-def _try(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
+def _numbers(folder: Path) -> list[int]:
+    names = os.listdir(folder) if folder.is_dir() else []
+    return [int(name[6:]) for name in names if name.startswith(".lock-") and name[6:].isdigit()]
+
+
+def _is_alive(file: Path) -> bool:
+    owner = read_json(file)
+    if not owner or owner["folder"] != file.parent.stat().st_ino:  # a copy of a folder is free
         return False
-    return True
+    if owner["machine"] == _machine():
+        return bool(_started(owner["pid"]) == owner["started"])
+    return time.time() - file.stat().st_mtime < LEASE_S
+
+
+@cache
+def _machine() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+
+
+def _started(pid: int) -> str | None:
+    """When the process began, which tells it from a later one with its number. None if it has ended."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return None if state == "Z" else fields[18]
+
+
+@cache
+def _keep_touching() -> None:
+    def touch() -> None:
+        while True:
+            time.sleep(TOUCH_S)
+            for file in list(_held.values()):
+                with suppress(OSError):
+                    os.utime(file)
+
+    threading.Thread(target=touch, name="lock", daemon=True).start()
+    atexit.register(lambda: list(map(release, list(_held))))

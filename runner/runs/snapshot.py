@@ -17,24 +17,35 @@ from urllib.parse import unquote, urlparse
 
 from runner.config.schema import Snapshot
 from runner.errors import Refused
-from runner.runs.folder import read_json, write_json
+from runner.runs.folder import Run, is_snapshot, is_sweep, read_json, write_json
 
 MANIFEST = "snapshot.json"
-NOT_SOURCE = {"pyvenv.cfg", "conda-meta", "run.json", "sweep.json", MANIFEST}  # a folder that holds one of these
+ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}  # a folder that holds one of these
 SKIPPED = {"__pycache__", "node_modules", "site-packages", "build"}
 CONFIG_FOLDERS = {"conf", "config", "configs"}
 DATA_FOLDER_ENTRIES = 500  # this many entries with no Python file among them: data, not worth walking
 RUNNER = Path(__file__).resolve().parents[1]
 
 
-def collect(settings: Snapshot, modules: Iterable[str]) -> tuple[dict[str, Path], dict[str, Path]]:
-    """The roots and the files to copy, each by its name in the snapshot. `modules` are named by the config."""
-    roots = _roots(modules)
+def collect(settings: Snapshot, names: Iterable[str]) -> tuple[dict[str, Path], dict[str, Path]]:
+    """The roots and the files to copy, each by its name in the snapshot. `names` are the config's dotted ones."""
+    names = set(names)
+    roots = _roots(name.partition(".")[0] for name in names)
+    named = {file for name in names for file in _module_files(name)}
     files: dict[str, Path] = {}
     sizes: dict[str, int] = {}
     total = 0
     for prefix, root in roots.items():
-        for name, source in _walk(root, prefix, settings):
+        # What the config names is taken whatever its folder looks like, and with the source beside it.
+        inside = [file.relative_to(root) for file in named if file.is_relative_to(root) and not _is_library(file)]
+        walks = [
+            _walk(root, prefix, settings),
+            [(os.path.normpath(Path(prefix, file)), root / file) for file in inside],
+        ]
+        walks += [_beside(root, prefix, folder, settings) for folder in {file.parent for file in inside} - {Path()}]
+        for name, source in itertools.chain(*walks):
+            if name in files:
+                continue
             files[name], sizes[name] = source, source.stat().st_size
             total += sizes[name]
             if total > settings.max_mb * 1e6:
@@ -47,13 +58,16 @@ def collect(settings: Snapshot, modules: Iterable[str]) -> tuple[dict[str, Path]
     return roots, files
 
 
-def write(folder: Path, roots: dict[str, Path], files: dict[str, Path]) -> None:
+def write(folder: Path, roots: dict[str, Path], files: dict[str, Path], secrets: set[str]) -> None:
     draft = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     for name, source in files.items():
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, draft / name)
+        content = source.read_bytes()
+        mode = 0o600 if any(secret.encode() in content for secret in secrets) else readers(source, folder)
+        with open(os.open(draft / name, os.O_WRONLY | os.O_CREAT, mode), "wb") as copy:
+            copy.write(content)
     manifest = {
         "roots": {prefix: str(root) for prefix, root in roots.items()},
         "files": {name: _digest(draft / name) for name in files},
@@ -63,6 +77,19 @@ def write(folder: Path, roots: dict[str, Path], files: dict[str, Path]) -> None:
     }
     write_json(draft / MANIFEST, manifest)
     draft.rename(folder)
+
+
+def readers(source: Path, copy: Path) -> int:
+    """The mode that lets nobody read a `copy` who cannot read `source`, or cannot reach it through its folders."""
+    source = source.resolve()
+    mode = source.stat().st_mode & 0o777
+    if source.stat().st_gid != os.getegid() and not mode & 0o004:
+        mode &= ~0o070
+    for folder in source.parents:
+        if not copy.resolve().is_relative_to(folder):
+            closed = ~folder.stat().st_mode
+            mode &= ~(0o070 * bool(closed & 0o010) | 0o007 * bool(closed & 0o001))
+    return mode
 
 
 def read(folder: Path) -> tuple[dict[str, str], dict[str, str]]:
@@ -98,12 +125,31 @@ def _roots(modules: Iterable[str]) -> dict[str, Path]:
         ):
             found += [Path(place) for place in places if place and os.path.exists(place)]
     roots: dict[str, Path] = {"": Path.cwd()}
-    libraries = [RUNNER, Path(sysconfig.get_path("stdlib")).resolve()]
     for root in (path.resolve() for path in found):
-        installed = {"site-packages", "dist-packages"}.intersection(root.parts)
-        if not installed and not any(root.is_relative_to(known) for known in (*roots.values(), *libraries)):
+        if not _is_library(root) and not any(root.is_relative_to(known) for known in roots.values()):
             roots[f".elsewhere/{len(roots)}/{root.name}"] = root
     return roots
+
+
+def _is_library(path: Path) -> bool:
+    ours = path.is_relative_to(RUNNER) or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+    return ours or bool({"site-packages", "dist-packages"}.intersection(path.parts))
+
+
+def _module_files(name: str) -> Iterator[Path]:
+    """The files that importing a dotted name would run, found without running any."""
+    first, *rest = name.split(".")
+    spec = importlib.util.find_spec(first)
+    for place in (spec.submodule_search_locations or [spec.origin or ""]) if spec else ():
+        path = Path(os.path.abspath(place).removesuffix(".py"))
+        for part in ("", *rest):
+            path /= part
+            yield from filter(Path.is_file, (path / "__init__.py", Path(f"{path}.py")))
+
+
+def _beside(root: Path, prefix: str, folder: Path, settings: Snapshot) -> Iterator[tuple[str, Path]]:
+    for file in (root / folder).glob("*.py"):
+        yield from _walk(file, os.path.join(prefix, folder, file.name), settings, str(folder / file.name))
 
 
 def _walk(path: Path, name: str, settings: Snapshot, inside: str = "") -> Iterator[tuple[str, Path]]:
@@ -126,7 +172,9 @@ def _walk(path: Path, name: str, settings: Snapshot, inside: str = "") -> Iterat
 
 
 def _holds_source(folder: Path, inside: str, settings: Snapshot) -> bool:
-    if any(os.path.lexists(folder / marker) for marker in NOT_SOURCE) and not (folder / "__init__.py").exists():
+    if any(os.path.lexists(folder / marker) for marker in ENVIRONMENTS):
+        return False
+    if Run(folder).exists or is_sweep(folder) or is_snapshot(folder):
         return False
     with os.scandir(folder) as entries:
         names = [entry.name for entry in itertools.islice(entries, DATA_FOLDER_ENTRIES)]

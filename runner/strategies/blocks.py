@@ -1,11 +1,13 @@
-"""A model's repeated blocks: the units of sharding and of activation checkpointing."""
+"""A model's repeated blocks: the units of sharding, of activation checkpointing and of compilation."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -45,6 +47,25 @@ def checkpoint_activations(model: nn.Module, config: Config) -> None:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if guard:
             block.forward = partial(block.forward, context_fn=lambda b=block: (nullcontext(), _scratch_buffers(b)))
+
+
+def compiled(function: Any, config: Config) -> Any:
+    mode = config.compile if isinstance(config.compile, str) else None
+    return torch.compile(function, mode=mode) if config.compile else function
+
+
+def compile_each(model: nn.Module, config: Config) -> None:
+    """In graphs of their own, blocks can send their gradients, or be freed, while the next ones compute."""
+    found = find(model, config.blocks)
+    inside = {module for block in found.values() for module in block.modules()}
+    around = {model.get_submodule(name.rsplit(".", n)[0]) for name in found for n in range(1, name.count(".") + 1)}
+    # A loop over such blocks runs uncompiled, and so would the head and the embeddings that are called beside it.
+    beside = {c for parent in (model, *around) for c in parent.children() if c not in around and c not in inside}
+    for block in found.values():
+        block.forward = torch.compiler.disable(compiled(block.forward, config))
+    for module in beside if found else ():
+        if _callable(module) and size(module.parameters()):
+            module.forward = compiled(module.forward, config)
 
 
 def size(parameters: Iterable[nn.Parameter]) -> int:

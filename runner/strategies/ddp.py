@@ -1,123 +1,174 @@
-"""DistributedDataParallel: every rank holds the whole model, and gradients are summed bucket by bucket."""
+"""Data parallelism: every rank holds the whole model, and gradients are summed bucket by bucket."""
 
-import inspect
-from contextlib import nullcontext
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from runner.distributed import collectives, gather
-from runner.distributed.place import world
-from runner.objects.optimizers import OptimizerFactory
-from runner.strategies import blocks, ledger
-from runner.strategies.base import Setting, Strategy, Task
+from runner.distributed.context import Context
+from runner.errors import Retry
+from runner.strategies import blocks
+from runner.strategies.base import Number, Parameters, Strategy
+
+ONE_BUCKET_MB = 1_000_000
 
 
 class DDP(Strategy):
-    """A step takes no collective besides the gradients'.
+    """PyTorch's DistributedDataParallel serves one fixed set of parameters, where each phase has its own."""
 
-    The ledger rides in the last bucket, as the gradient of one more parameter. It does the work of
-    find_unused_parameters, which would cost an all-reduce of its own.
+    def __init__(self, model: nn.Module, context: Context, bucket_mb: float) -> None:
+        super().__init__(model, context)
+        self.bucket_bytes = bucket_mb * 2**20
+        self.reducers: dict[tuple[Tensor, ...], Reducer] = {}
+        self.owners: dict[Tensor, int] = {}  # where one rank alone needs a parameter's gradient
+        if context.size > 1:
+            blocks.refuse_sparse_gradients(model)
+
+    def backward(self, loss: Tensor, weight: Number, parameters: Parameters, last: bool) -> None:
+        if self.context.size > 1:
+            # Among the backward pass's own collectives, ranks that skip a parameter would send in another order.
+            self.reducer(parameters).overlapping = last and not self.context.collectives_in_backward
+        super().backward(loss, weight, parameters, last)
+
+    def reduce_gradients(self, parameters: Parameters, count: Number) -> Number:
+        return self.reducer(parameters).finish(count) if self.context.size > 1 else count
+
+    def reducer(self, parameters: Parameters) -> "Reducer":
+        if (key := tuple(parameters.values())) not in self.reducers:
+            self.reducers[key] = Reducer(self.context, key, self.bucket_bytes, self.owners.get)
+        return self.reducers[key]
+
+
+@dataclass
+class Bucket:
+    flat: Tensor
+    parameters: list[Tensor]
+    views: list[Tensor]
+    spans: list[tuple[int | None, Tensor]]  # `flat`, cut where the rank that needs the sum changes
+    ready: set[Tensor] = field(default_factory=set)
+
+
+class Reducer:
+    """Sums one phase's gradients. Buckets go in a fixed order, each as soon as the backward pass has filled it.
+
+    The last also carries the ledger, so that a step takes no other collective.
     """
 
-    def __init__(self, bucket_mb: float) -> None:
-        self.bucket_mb = bucket_mb
-        self.ddp: DistributedDataParallel | None = None
-        self.in_flight: list[Any] = []
-        self.held: list[dist.GradBucket] = []
-        self.reached: set[str] = set()  # the parameters that the current backward pass has come to
-        self.rehearsing = False
-        self.notes_gradients = world().size > 1
+    def __init__(
+        self,
+        context: Context,
+        parameters: tuple[Tensor, ...],
+        bucket_bytes: float,
+        owner: Callable[[Tensor], int | None],
+    ) -> None:
+        self.context, self.parameters, self.owner = context, parameters, owner
+        self.overlapping, self.sent, self.works, self.unused = False, 0, list[Any](), list[Tensor]()
+        ledger = blank_ledger(parameters, context.device)
+        groups: dict[tuple[torch.dtype, float], list[Tensor]] = {}
+        filled = 0
+        for parameter in reversed(parameters):  # about the order in which gradients come
+            groups.setdefault((parameter.dtype, filled // bucket_bytes), []).append(parameter)
+            filled += parameter.nbytes
+        *others, last = [sorted(members, key=lambda each: owner(each) or 0) for members in groups.values()]
+        ends = [[*last, ledger]] if last[0].dtype == ledger.dtype else [last, [ledger]]
+        self.buckets = [self._bucket(members) for members in (*others, *ends)]
+        self.buckets[-1].parameters.pop()
+        self.ledger = self.buckets[-1].views.pop()
+        for number, bucket in enumerate(self.buckets[:-1]):
+            for parameter in bucket.parameters:
+                parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, number))
 
-    def set_up(self, model: nn.Module, task: Task, optimizers: OptimizerFactory, setting: Setting) -> None:
-        super().set_up(model, task, optimizers, setting)
-        self.parameters = list(self.trainable.values())
-        if world().size == 1:
+    def finish(self, count: Number) -> Number:
+        self.overlapping = False
+        with self.context.stopwatch:
+            while self.sent < len(self.buckets):
+                self._send_next(count)
+            self.context.wait(self.works)
+        self.sent, self.works, unused, self.unused = 0, [], self.unused, []
+        return read_ledger(self.ledger, self.parameters, unused, self.context.size)
+
+    def _bucket(self, members: list[Tensor]) -> Bucket:
+        flat = members[0].new_zeros(sum(each.numel() for each in members))
+        parts = flat.split([each.numel() for each in members])
+        views = [
+            # With the parameter's strides, as autograd lays gradients out and fused optimizers expect them.
+            part.as_strided(each.shape, torch.empty_like(each, device="meta").stride())
+            for part, each in zip(parts, members, strict=True)
+        ]
+        on_gloo = dist.get_backend() == "gloo"
+        if flat.nbytes < 1 << 19 or (on_gloo and not flat.is_cpu):  # one all-reduce is quicker, or all there is
+            return Bucket(flat, members, views, [(None, flat)])
+        runs = [(owner, sum(each.numel() for each in run)) for owner, run in itertools.groupby(members, self.owner)]
+        spans: list[tuple[int | None, Tensor]] = []
+        for (owner, _), span in zip(runs, flat.split([size for _, size in runs]), strict=True):
+            # Gloo's reduce passes on more than it must once a message is over two of its 1 MiB segments a rank.
+            most = (self.context.size << 21) // flat.element_size() if on_gloo and owner is not None else len(flat)
+            spans += [(owner, piece) for piece in span.split(most)]
+        return Bucket(flat, members, views, spans)
+
+    def _on_gradient(self, number: int, parameter: Tensor) -> None:
+        if not self.overlapping:
             return
-        blocks.refuse_sparse_gradients(model)
-        self.blank = ledger.blank(self.parameters, self.device)
-        self.ledger = self.root.ledger = nn.Parameter(self.blank.clone())
-        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in torch 2.13
-        no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        self.ddp = DistributedDataParallel(
-            self.root, gradient_as_bucket_view=True, bucket_cap_mb=self.bucket_mb, init_sync=False, **no_buffers
-        )
-        self.ddp.register_comm_hook(None, self._on_bucket)
-        self._fix_buckets()
-        self.syncs_batch_norm = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        if number < self.sent:
+            reason = (
+                "A weight gets its gradient in several goes, as in reentrant checkpoints, so none can be sent early."
+            )
+            raise Retry(reason, {"strategy.bucket_mb": ONE_BUCKET_MB})
+        self.buckets[number].ready.add(parameter)
+        while self.sent < len(self.buckets) - 1 and len((bucket := self.buckets[self.sent]).ready) == len(bucket.views):
+            with self.context.stopwatch:
+                self._send_next()
 
-    def forward(self, batch: Any, last: bool) -> Any:
-        if self.ddp is None:
-            return self.root(batch)
-        self.reached.clear()
-        with nullcontext() if last else self.ddp.no_sync():
-            return self.ddp(batch)
+    @torch.no_grad()
+    def _send_next(self, count: Number = 0.0) -> None:
+        bucket = self.buckets[self.sent]
+        self.sent += 1
+        bucket.ready.clear()
+        gradients, views = [], []
+        for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
+            if (gradient := parameter.grad) is None:
+                self.unused.append(parameter)
+                view.zero_()
+            else:
+                gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
+                views.append(view)
+            parameter.grad = view
+        if views:
+            torch._foreach_copy_(views, gradients)
+        if self.sent == len(self.buckets):
+            write_ledger(self.ledger, count, self.parameters, self.unused)
+        self.works += [
+            dist.all_reduce(span, async_op=True) if owner is None else dist.reduce(span, owner, async_op=True)
+            for owner, span in bucket.spans
+        ]
 
-    def propagate(self, loss: Tensor, count: float | Tensor) -> None:
-        if self.ddp is None:
-            return super().propagate(loss, count)
-        self.count = count
-        torch.autograd.backward([loss, self.ledger], [None, self.blank])  # type: ignore[list-item]
 
-    def on_gradient(self, name: str, gradient: Tensor | None) -> Tensor | None:
-        self.reached.add(name)
-        return super().on_gradient(name, gradient)
+# The ledger is what ranks must tell each other besides the gradients: the count, and which parameters had none.
 
-    def reduce(self, count: float | Tensor) -> float | Tensor:
-        if self.ddp is None:
-            return count
-        # DDP waits to hear of every parameter. Those that the backward pass did not reach get zeros.
-        if late := [parameter for name, parameter in self.trainable.items() if name not in self.reached]:
-            self.muted = True
-            torch.autograd.backward(late, [torch.zeros_like(parameter) for parameter in late])
-        summed, self.ledger.grad = self.ledger.grad, None
-        assert summed is not None
-        return ledger.settle(summed, self.parameters, self.unused(), world().size)
 
-    def bucket_order(self) -> list[Tensor]:
-        """The parameters as they lie in the buckets: about the order in which their gradients come."""
-        return list(reversed(self.parameters))
+def blank_ledger(parameters: tuple[Tensor, ...], device: torch.device) -> Tensor:
+    wide = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in parameters)
+    return torch.zeros(1 + len(parameters), dtype=torch.float64 if wide else torch.float32, device=device)
 
-    def send(self, bucket: dist.GradBucket) -> list[Any]:
-        """Start summing a bucket."""
-        return [dist.all_reduce(bucket.buffer(), async_op=True)]
 
-    def _on_bucket(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        # Sums happen in place, so one wait at the end serves all buckets, and no callback needs the GIL.
-        if not self.rehearsing:
-            with self.stopwatch:
-                self._take(bucket)
-        done: torch.futures.Future[Tensor] = torch.futures.Future()
-        done.set_result(bucket.buffer())
-        return done
+def write_ledger(ledger: Tensor, count: Number, parameters: tuple[Tensor, ...], unused: list[Tensor]) -> None:
+    if unused:
+        without = set(unused)
+        ledger.copy_(torch.tensor([0.0, *(parameter in without for parameter in parameters)]), non_blocking=True)
+    else:
+        ledger.zero_()
+    ledger[0].fill_(count)
 
-    def _take(self, bucket: dist.GradBucket) -> None:
-        has_ledger = bucket.parameters()[-1] is self.ledger  # the last bucket, unless the model mixes types
-        if has_ledger:
-            self.entries = bucket.buffer()[-len(self.blank) :]
-        # Where the backward pass has collectives of its own, a rank that skips a parameter completes this bucket
-        # after them and the others before, so it must wait until all are past them.
-        if has_ledger or self.syncs_batch_norm or gather.current.ever_gathered:
-            self.held.append(bucket)
-        else:
-            self.in_flight += self.send(bucket)
-        if bucket.is_last():
-            ledger.write(self.entries, self.count, self.unused())
-            collectives.wait([*self.in_flight, *(work for held in self.held for work in self.send(held))])
-            self.in_flight, self.held = [], []
 
-    def _fix_buckets(self) -> None:
-        """DDP lays out its buckets anew after the first backward pass, which changes the order of the sums.
-
-        With a rehearsal as that first pass, a resumed run's first step rounds as it did in the unbroken run.
-        """
-        assert self.ddp
-        self.rehearsing = self.muted = True
-        self.ddp()
-        for parameter in (*self.bucket_order(), self.ledger):
-            parameter.backward(torch.zeros_like(parameter))
-        self.root.zero_grad()
-        self.rehearsing = False
+def read_ledger(summed: Tensor, parameters: tuple[Tensor, ...], unused: list[Tensor], ranks: int) -> Tensor:
+    """The count. A parameter that no rank used gets no gradient, not zeros, so that the optimizer leaves it alone."""
+    if unused:  # otherwise there is no need to wait for the device
+        for parameter, votes in zip(parameters, summed[1:].tolist(), strict=True):
+            if votes == ranks:
+                parameter.grad = None
+    return summed[0]

@@ -1,127 +1,177 @@
 """`fully_shard`: parameters, gradients and optimizer state are cut over the ranks, block by block."""
 
-import copy
 import glob
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.experimental import implicit_replication
 
-from runner.distributed import collectives
-from runner.distributed.place import world
+from runner.data import trees
+from runner.distributed import devices
+from runner.distributed.context import Context
 from runner.errors import Refused, Retry
-from runner.strategies import blocks, ledger, meta, transfers
-from runner.strategies.base import LARGE_MODEL, Setting, Strategy, Task, TaskModule, local
+from runner.strategies import blocks, ddp, shards
+from runner.strategies.base import LARGE_MODEL, Mute, Number, Parameters, Partition, Reach, Strategy, Task, local, norm
 from runner.strategies.lockstep import Lockstep
 
 LONE_LAYER_FROM = 250_000  # parameters that make a bare layer worth collectives of its own
+HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+MIXED_TYPES = re.compile(r"BFloat16|Half|bfloat16|float16")
+
+
+class Root(nn.Module):
+    """The task as a forward pass. Sharding this, not the model, hands the task the user's plain model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, run: Callable[[], Any]) -> Any:
+        return run()
+
+
+class WatchedParameter(nn.Parameter):
+    """A gathered parameter. Writes through `.data` would leave no trace, and be lost when it is freed."""
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        torch.autograd.graph.increment_version(self)
 
 
 class FSDP(Strategy):
-    def __init__(self, reshard: bool | Literal["auto"], meta: bool, whole: list[str]) -> None:
-        if reshard not in (True, False, "auto") or not isinstance(meta, bool) or not isinstance(whole, list):
-            raise Refused("strategy.reshard takes true, false or auto; .meta true or false; .whole a list.")
-        self.reshard, self.meta, self.whole = reshard, meta, whole
-        self.watched: set[Tensor] = set()
-
-    def make_mesh(self, nodes: int) -> DeviceMesh:
-        """Its last dimension shards."""
-        assert dist.group.WORLD
-        return DeviceMesh.from_group(dist.group.WORLD, self.device.type)
-
-    def create(self, build: Callable[[], nn.Module], setting: Setting) -> nn.Module:
-        return meta.build(build) if self.meta else super().create(build, setting)
-
-    def distribute(self, task: Task, setting: Setting) -> None:
-        model, config = self.model, setting.config
+    def __init__(
+        self,
+        model: nn.Module,
+        context: Context,
+        reshard: bool | Literal["auto"],
+        meta: bool,
+        half: bool,
+        whole: list[str],
+        replicated: list[str],
+    ) -> None:
+        if reshard not in (True, False, "auto") or not all(isinstance(each, list) for each in (whole, replicated)):
+            raise Refused("strategy.reshard takes true, false or auto; .whole and .replicated take lists.")
         blocks.refuse_sparse_gradients(model)
-        self.plain = _copy_of(model) if config.callbacks and world().rank == 0 else None
-        filling = meta.Filling(model) if self.meta else None
+        self.model, self.context, self.whole, self.replicated = model, context, whole, replicated
+        self.half = HALF.get(context.config.precision) if half else None
+        self.mesh, self.root, self.units = self.make_mesh(), Root(model), self._units()
+        self.muted, self.used = False, set[Tensor]()
+        self.loads = [0] * context.size
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
                 # cuDNN would move the weights out of the buffer that FSDP gathers into, and never see them change.
                 module.flatten_parameters = lambda: None  # type: ignore[method-assign]
-        units = self._units(config.blocks)
-        blocks.checkpoint_activations(model, config)
-        if config.compile:
-            for unit in units.values():
-                unit.forward = torch.compile(unit.forward)
-        self.root = TaskModule(model, torch.compile(task) if config.compile and not units else task)
-        self.mesh = self.make_mesh(setting.nodes)
-        self._shard(units)
-        if filling:
-            filling.allocate(self.device)
-            if setting.fresh:
-                filling.fill(config.weights)
-        model.to(self.device)  # what is not sharded
-        self.lockstep = Lockstep(units, self._irregular)
+                if meta:  # a tensor cannot be given memory while these point at it
+                    module._flat_weight_refs = [None for _ in module._flat_weight_refs]
+        frugal = blocks.size(model.parameters()) >= LARGE_MODEL if reshard == "auto" else reshard
+        own_hooks = {key for unit in self.units.values() for hooks in _hooks(unit) for key in hooks}
+        devices.keep_freed_host_memory(False)  # sharding frees the copy that the model was built as
+        self._shard(frugal, meta)
+        devices.keep_freed_host_memory(context.device.type != "cpu" or not frugal)
+        self.lockstep = Lockstep(self.units, context, self._irregular, self._needs_whole_blocks)
+        self.hooks = [(hooks, hooks.keys() - own_hooks) for unit in self.units.values() for hooks in _hooks(unit)]
+        self._watch_gathered_parameters()
 
-    def forward(self, batch: Any, last: bool) -> Any:
-        return self._pass(batch, training=True)
+    def make_mesh(self) -> DeviceMesh:
+        """Its last dimension shards."""
+        return self.context.mesh()
 
-    def infer(self, batch: Any) -> Any:
-        return self._pass(batch, training=False)
+    def forward(self, task: Task, batch: Any) -> Any:
+        self.lockstep.begin((task, self.model.training, torch.is_grad_enabled()))
+        versions = [tensor._version for tensor in self.watched]
+        try:
+            output = self.root(partial(task, self.model, batch))
+        except (RuntimeError, AssertionError, NotImplementedError, TypeError) as error:
+            if "DTensor" in str(error) and self.units:
+                raise self._needs_whole_blocks() from error
+            self._check_writes(versions)
+            if self.half and MIXED_TYPES.search(str(error)) and not isinstance(error, Retry):
+                raise Retry("The model needs its weights in fp32.", {"strategy.half": False}) from error
+            raise
+        if isinstance(output.get("loss") if isinstance(output, dict) else output, DTensor):
+            raise self._needs_whole_blocks()
+        self._check_writes(versions)
+        self.lockstep.end()
+        return output
 
-    def end_inference(self) -> None:
+    def backward(self, loss: Tensor, weight: Number, parameters: Parameters, last: bool) -> None:
+        self.muted = not isinstance(weight, Tensor) and weight == 0
+        # Compiled code runs its backward pass even when muted, and may make NaN of it.
+        kept = {p: p.grad for p in parameters.values() if not isinstance(p, DTensor)} if self.muted else {}
+        for parameter in kept:
+            parameter.grad = None
+        self.lockstep.tied(Mute.apply(loss) if self.muted else loss * weight).backward()
+        for parameter, gradient in kept.items():
+            parameter.grad = gradient
+
+    def reduce_gradients(self, parameters: Parameters, count: Number) -> Number:
+        """FSDP has summed the shards' gradients already. The others go in one piece with the ledger."""
+        every = tuple(parameters.values())
+        unused: list[Tensor] = [p for p in every if (p not in self.used if isinstance(p, DTensor) else p.grad is None)]
+        self.used.clear()
+        ledger = ddp.blank_ledger(every, self.context.device)
+        ddp.write_ledger(ledger, count, every, unused)
+        by_type = {ledger.dtype: [ledger]}
+        for parameter in (each for each in every if not isinstance(each, DTensor)):
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            by_type.setdefault(parameter.dtype, []).append(parameter.grad)
+        with self.context.stopwatch:
+            for tensors in by_type.values():
+                flat = self.context.all_reduce(torch.cat([tensor.reshape(-1) for tensor in tensors]))
+                parts = flat.split([tensor.numel() for tensor in tensors])
+                torch._foreach_copy_(tensors, [part.view(t.shape) for part, t in zip(parts, tensors, strict=True)])
+        return ddp.read_ledger(ledger, every, unused, self.context.size)
+
+    def gradients(self, parameters: Parameters) -> list[Tensor]:
+        return [local(gradient) for gradient in super().gradients(parameters)]
+
+    def grad_norm(self, parameters: Parameters) -> Tensor:
+        first = self.mesh.get_local_rank(self.mesh.ndim - 1) == 0  # counts the gradients that all ranks hold
+        own = [local(each) for each in super().gradients(parameters) if first or isinstance(each, DTensor)]
+        squares = norm(own, self.context.device).square()
+        return self.context.all_reduce(squares, self.mesh.get_group(self.mesh.ndim - 1)).sqrt()
+
+    def partition(self, parameters: Parameters, reach: Callable[[], Reach]) -> Partition:
+        if self.mesh.size(self.mesh.ndim - 1) == 1 or reach() == "element":
+            return shards.Shards(parameters)
+        return shards.WholeCopies(parameters, self.context, self.loads if reach() == "tensor" else None)
+
+    @contextmanager
+    def unsharded(self, on_host: bool = False) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(shards.whole_tensors(self.model, self.context, on_host))
+            for hooks, ours in self.hooks:  # a block that is called now must gather nothing
+                stack.callback(hooks.update, before := dict(hooks))
+                stack.callback(hooks.clear)
+                hooks.clear()
+                hooks.update({key: hook for key, hook in before.items() if key not in ours})
+            yield
+
+    def reshard(self) -> None:
         for unit in self.sharded:
             unit.reshard()
 
-    def propagate(self, loss: Tensor, count: float | Tensor) -> None:
-        self.lockstep.tied(loss).backward()
-
-    def reduce(self, count: float | Tensor) -> float | Tensor:
-        parameters, unused = list(self.trainable.values()), self.unused()
-        with self.stopwatch:
-            for parameter in parameters:
-                if not isinstance(parameter, DTensor):
-                    own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                    parameter.grad = collectives.total(own.contiguous())
-            summed = ledger.blank(parameters, self.device)
-            ledger.write(summed, count, unused)
-            collectives.total(summed)
-        return ledger.settle(summed, parameters, unused, world().size)
-
-    def gradients(self) -> list[Tensor]:
-        return [local(gradient) for gradient in super().gradients()]
-
-    def gradient_norm(self) -> Tensor:
-        first = self.mesh.get_local_rank(self.mesh.ndim - 1) == 0  # counts the gradients that all ranks hold
-        own = [local(gradient) for gradient in super().gradients() if first or isinstance(gradient, DTensor)]
-        return collectives.total(self.norm_of(own).square(), self.mesh.get_group(self.mesh.ndim - 1)).sqrt()
-
-    def step(self) -> None:
-        with implicit_replication():  # of the parameters that are not sharded
-            self.optimizer.step()
-
     def replicas(self) -> dict[str, tuple[int, Tensor]]:
-        shard = self.mesh.get_local_rank(self.mesh.ndim - 1)
-        parameters = self.model.named_parameters()
-        return {name: (shard if isinstance(tensor, DTensor) else 0, local(tensor)) for name, tensor in parameters}
+        shard, parameters = self.mesh.get_local_rank(self.mesh.ndim - 1), self.model.named_parameters()
+        return {name: (shard if isinstance(each, DTensor) else 0, local(each)) for name, each in parameters}
 
-    def whole_model(self) -> nn.Module | None:
-        """A copy on rank 0's host, gathered one tensor at a time."""
-        state = {}
-        for name, tensor in self.model.state_dict().items():
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            if self.plain:
-                state[name] = whole.to("cpu", copy=True) if isinstance(whole, Tensor) else whole
-        if self.plain:
-            self.plain.load_state_dict(state, assign=True)
-        return self.plain
-
-    def _units(self, wanted: list[str] | str) -> dict[str, nn.Module]:
+    def _units(self) -> dict[str, nn.Module]:
         """The blocks to shard alone. The rest of the model is one more unit."""
+        wanted, units = self.context.config.blocks, {}
         places = Counter(parameter for _, parameter in self.model.named_parameters(remove_duplicate=False))
-        units = {}
         for name, block in blocks.find(self.model, wanted).items():
             inside = Counter(parameter for _, parameter in block.named_parameters(remove_duplicate=False))
             shares_weights = any(places[parameter] > times for parameter, times in inside.items())
@@ -130,59 +180,88 @@ class FSDP(Strategy):
                 units[name] = block
         return units
 
-    def _shard(self, units: dict[str, nn.Module]) -> None:
-        # FSDP cannot shard a scalar, a complex tensor or a second type. Those stay whole, as under DDP.
+    def _stay_whole(self) -> set[nn.Parameter]:
+        """FSDP cannot shard a scalar, a complex tensor or a second type, nor update a reference that it does not know.
+
+        Where weights are gathered in half precision, norms and biases keep the fp32 that autocast would give them.
+        """
         types = Counter(p.dtype for p in self.model.parameters() if p.requires_grad and p.is_floating_point())
         main = types.most_common(1)[0][0] if types else None
-        whole = {
-            parameter
-            for parameter in self.model.parameters()
-            if not (parameter.ndim and parameter.is_contiguous() and parameter.is_floating_point())
-            or (parameter.requires_grad and parameter.dtype != main)
+        self.half = self.half if main in (None, torch.float32) else None
+        attributes = (
+            value
+            for module in self.model.modules()
+            for name, value in vars(module).items()
+            if not isinstance(module, nn.RNNBase)
+            and name != "_parameters"
+            and isinstance(value, Tensor | list | tuple | dict)
+        )
+        referenced = {tensor for value in attributes for tensor in trees.tensors(value)}
+        return {
+            p
+            for name, p in self.model.named_parameters()
+            if not (p.ndim > bool(self.half) and p.is_contiguous() and p.is_floating_point())
+            or (p.requires_grad and p.dtype != main)
+            or p in referenced
+            or any(fnmatchcase(name, pattern) for pattern in self.replicated)
         }
-        self.frugal = blocks.size(self.model.parameters()) >= LARGE_MODEL if self.reshard == "auto" else self.reshard
-        self.sharded: list[Any] = []
-        for unit in (*units.values(), self.root):
-            after_forward = self.frugal and unit is not self.root
-            sharded: Any = fully_shard(unit, mesh=self.mesh, reshard_after_forward=after_forward, ignored_params=whole)
-            transfers.configure(sharded, self.stopwatch)
-            self.sharded.append(sharded)
-        taken: set[Tensor] = set()
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
+
+    def _shard(self, frugal: bool, meta: bool) -> None:
+        whole = self._stay_whole()
+        policy = MixedPrecisionPolicy(self.half, self.half and torch.float32, cast_forward_inputs=False)
+        self.sharded: list[Any] = [*self.units.values(), self.root]
         for unit in self.sharded:
-            own = [p for p in unit.parameters() if isinstance(p, DTensor) and p.requires_grad and p not in taken]
-            taken.update(own)
-            unit.register_forward_hook(partial(self._watch_gradients, [names[p] for p in own]), prepend=True)
+            if meta:
+                shards.materialise([p for p in unit.parameters() if not isinstance(p, DTensor)], self.context)
+            options: Any = {"mp_policy": policy, "reshard_after_forward": frugal and unit is not self.root}
+            shards.configure(fully_shard(unit, mesh=self.mesh, ignored_params=whole, **options), self.context)
+        self.model.to(self.context.device)  # what is not sharded
+        for module in self.model.modules() if self.half else ():
+            if isinstance(module, nn.Embedding) and module.weight.dtype == torch.float32:
+                # As under autocast. A transformer would otherwise add up its whole residual stream in half precision.
+                module.register_forward_hook(lambda module, inputs, output: output.float())
 
-    def _watch_gradients(self, names: list[str], unit: nn.Module, inputs: object, output: Any) -> None:
-        """Runs while the unit is gathered: only then can its whole parameters be reached."""
-        if not names or not torch.is_grad_enabled():
-            return
-        if self.model.get_parameter(names[0]) not in self.watched:
-            for name in names:
-                parameter = self.model.get_parameter(name)
-                parameter.register_hook(partial(self.on_gradient, name))
-                self.watched.add(parameter)
-        transfers.send_unused_too(unit, lambda: [self.model.get_parameter(name) for name in names], output)
+    def _watch_gathered_parameters(self) -> None:
+        """Only while a unit is gathered can its whole parameters be reached. They are the same objects ever after."""
+        sharded = {name: each for name, each in self.model.named_parameters() if isinstance(each, DTensor)}
+        self.watched: dict[Tensor, str] = {each: name for name, each in sharded.items()}
+        with torch.no_grad():  # FSDP settles its types in the first pass, when a phase may have frozen some parameters
+            self.root(lambda: None)
+        self.root.reshard()  # type: ignore[operator]
+        for unit in self.sharded:
+            unit.unshard()
+            gathered = {
+                name: p for name, p in self.model.named_parameters() if name in sharded and p not in self.watched
+            }
+            for name, parameter in gathered.items():
+                self.watched[parameter] = name
+                if (
+                    type(parameter) is nn.Parameter and not self.context.config.compile
+                ):  # whose `.data` is `.detach()` already
+                    parameter.__class__ = WatchedParameter
+                if parameter.requires_grad:
+                    parameter.register_hook(partial(self._on_gradient, sharded[name]))
+            shards.send_unused_too(unit, list(gathered.values()))
+            unit.reshard()
 
-    def _pass(self, batch: Any, training: bool) -> Any:
-        self.lockstep.begin(training)
-        try:
-            output = self.root(batch)
-        except (RuntimeError, AssertionError, NotImplementedError) as error:
-            if "DTensor" not in str(error) or len(self.sharded) == 1:
-                raise
-            raise self._reaches_in() from error
-        if isinstance(output.get("loss") if isinstance(output, dict) else output, DTensor):
-            raise self._reaches_in()
-        self.lockstep.end()
-        return output
+    def _on_gradient(self, sharded: Tensor, gradient: Tensor | None) -> Tensor | None:
+        if gradient is not None and self.muted:
+            return torch.zeros_like(gradient)
+        if gradient is not None:
+            self.used.add(sharded)
+        return None
 
-    def _reaches_in(self) -> Retry:
+    def _check_writes(self, versions: list[int]) -> None:
+        pairs = zip(self.watched.items(), versions, strict=True)
+        if written := sorted({name for (tensor, name), version in pairs if tensor._version != version}):
+            reason = f"The model or the task writes into {written[0]}, so that must be whole on every rank."
+            raise Retry(reason, {"strategy.replicated": [*self.replicated, *map(glob.escape, written)]})
+
+    def _needs_whole_blocks(self) -> Retry:
         reason = "A block's parameters are used outside its forward pass, so no block can be sharded alone."
         return Retry(reason, {"strategy.whole": ["*"]})
 
-    def _irregular(self, names: set[str]) -> Retry:
+    def _irregular(self, names: Iterable[str]) -> Retry:
         patterns = {glob.escape(name.rpartition(".")[0]) + ".*" if "." in name else "*" for name in names}
         reason = (
             f"Not every pass calls {' and '.join(sorted(names))} in the same order, so they cannot be sharded alone."
@@ -191,15 +270,13 @@ class FSDP(Strategy):
 
 
 class HSDP(FSDP):
-    def make_mesh(self, nodes: int) -> DeviceMesh:
-        if world().size % nodes:
-            raise Refused(
-                f"strategy=hsdp needs equal nodes, but {world().size} ranks are on {nodes}. Use strategy=fsdp."
-            )
-        return init_device_mesh(self.device.type, (nodes, world().size // nodes), mesh_dim_names=("replica", "shard"))
+    def make_mesh(self) -> DeviceMesh:
+        size, nodes = self.context.size, self.context.nodes
+        if size % nodes:
+            raise Refused(f"strategy=hsdp needs equal nodes, but {size} ranks are on {nodes}. Use strategy=fsdp.")
+        return self.context.mesh(replicas=nodes)
 
 
-def _copy_of(model: nn.Module) -> nn.Module:
-    # deepcopy refuses computed tensors, such as the weight that weight_norm leaves on its module.
-    held = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
-    return copy.deepcopy(model, {id(tensor): tensor.detach() for tensor in held if not tensor.is_leaf})
+def _hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """FSDP has no public way to suspend its hooks."""
+    return module._forward_pre_hooks, module._forward_hooks

@@ -1,98 +1,96 @@
-"""ZeroRedundancyOptimizer over DDP: each parameter's optimizer state is on one rank, its owner."""
+"""ZeRO stage 1: as DDP, but each parameter's optimizer state is on one rank, its owner."""
 
-import itertools
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.optim import Optimizer
 
-from runner.distributed import collectives
-from runner.distributed.place import world
-from runner.objects.optimizers import OptimizerFactory
+from runner.distributed import devices
+from runner.distributed.context import Context
 from runner.strategies import blocks
-from runner.strategies.base import LARGE_MODEL
+from runner.strategies.base import LARGE_MODEL, Parameters, Partition, Reach, fingerprint, norm, share_out
 from runner.strategies.ddp import DDP
 
-SMALL_BUCKET = 1 << 19  # bytes; below this, one all-reduce is quicker than a reduce for each owner
-
-
-class AnyTypeZeRO(ZeroRedundancyOptimizer):
-    def _verify_same_dense_param_type(self) -> None:
-        """Only the flat parameter buckets need one type, and a model that mixes types gets none."""
+SENT_ALONE = 1 << 18  # bytes; smaller tensors are joined for their broadcast
+CHECKED_UPDATES = 2
 
 
 class ZeRO1(DDP):
     """A gradient is summed only on its owner, which saves a quarter of the traffic. Other ranks hold no true one."""
 
-    optimizer: ZeroRedundancyOptimizer
+    def __init__(self, model: nn.Module, context: Context, bucket_mb: float) -> None:
+        super().__init__(model, context, bucket_mb)
+        self.loads = [0] * context.size
+        self.assigned: dict[Tensor, int] = {}
+        self.needed_by_all: set[Tensor] = set()
+        self.partitions: list[Owned] = []
+        if context.device.type == "cpu" and blocks.size(model.parameters()) >= LARGE_MODEL:
+            devices.keep_freed_host_memory(False)
 
-    def make_optimizer(self, optimizers: OptimizerFactory) -> Optimizer:
-        parameters = list(self.trainable.values())
-        self.frugal = blocks.size(parameters) >= LARGE_MODEL
-        # Flat buckets make one broadcast for each owner. cuDNN moves an RNN's weights out of them.
-        flat = all(parameter.dtype == parameters[0].dtype and parameter.is_contiguous() for parameter in parameters)
-        flat = flat and not any(isinstance(module, nn.RNNBase) for module in self.model.modules())
-        create: Any = lambda groups: optimizers.create(groups, parameters)  # noqa: E731
-        zero = AnyTypeZeRO(optimizers.groups(self.trainable), create, parameters_as_bucket_view=flat)
-        zero.defaults = zero.optim.defaults  # some schedulers look there for the momentum
-        self.owned = [parameter for group in zero.optim.param_groups for parameter in group["params"]]
-        own = set(self.owned)
-        names = collectives.everyone([name for name, parameter in self.trainable.items() if parameter in own])
-        self.owner: dict[Tensor, int] = {self.trainable[name]: rank for rank, its in enumerate(names) for name in its}
-        self.spans: dict[int, list[tuple[int | None, Tensor]]] = {}
-        # After its local step, all that the optimizer does is broadcast.
-        zero.optim.register_step_post_hook(lambda *_: self.stopwatch.__enter__())
-        return zero
+    def partition(self, parameters: Parameters, reach: Callable[[], Reach]) -> Partition:
+        if self.context.size > 1 and reach() == "all":
+            self.needed_by_all.update(parameters.values())
+        elif self.context.size > 1:
+            sizes = {name: each.nbytes for name, each in parameters.items() if each not in self.assigned}
+            self.assigned |= {parameters[name]: rank for name, rank in share_out(sizes, self.loads).items()}
+            self.partitions.append(Owned(parameters, self.assigned, self.context))
+        self.owners.clear()
+        if not self.context.needs_whole_gradients:
+            self.owners |= {each: rank for each, rank in self.assigned.items() if each not in self.needed_by_all}
+        return self.partitions[-1] if self.context.size > 1 and reach() != "all" else Partition(parameters)
 
-    @property
-    def local_optimizer(self) -> Optimizer:
-        inner: Optimizer = self.optimizer.optim
-        return inner
+    def gradients(self, parameters: Parameters) -> list[Tensor]:
+        rank = self.context.rank
+        return [p.grad for p in parameters.values() if p.grad is not None and self.owners.get(p, rank) == rank]
 
-    def holds_alone(self) -> bool:
-        return True
+    def grad_norm(self, parameters: Parameters) -> Tensor:
+        own = [p.grad for p in parameters.values() if p.grad is not None and self.owners.get(p, 0) == self.context.rank]
+        return self.context.all_reduce(norm(own, self.context.device).square()).sqrt()
 
-    def gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.owned if parameter.grad is not None]
+    def replicas(self) -> dict[str, tuple[int, Tensor]]:
+        before_updates = {name: (0, sums) for each in self.partitions for name, sums in each.overwritten.items()}
+        return super().replicas() | {f"{name}, as the task left it,": entry for name, entry in before_updates.items()}
 
-    def gradient_norm(self) -> Tensor:
-        return collectives.total(self.norm_of(self.gradients()).square()).sqrt()
 
-    def step(self) -> None:
-        self.optimizer.step()
-        self.stopwatch.__exit__()
+class Owned(Partition):
+    exclusive = True
 
-    def bucket_order(self) -> list[Tensor]:
-        """Within about a bucket, each owner's parameters lie together."""
-        order = super().bucket_order()
-        offsets = itertools.accumulate(parameter.nbytes for parameter in order)
-        bucket = {parameter: end // (self.bucket_mb * 2**20) for parameter, end in zip(order, offsets, strict=True)}
-        return sorted(order, key=lambda parameter: (bucket[parameter], self.owner[parameter]))
+    def __init__(self, parameters: Parameters, owners: dict[Tensor, int], context: Context) -> None:
+        super().__init__({name: each for name, each in parameters.items() if owners[each] == context.rank})
+        self.parameters, self.context = parameters, context
+        self.alone = [(p, owners[p]) for p in parameters.values() if p.nbytes >= SENT_ALONE and p.is_contiguous()]
+        self.joined: dict[tuple[int, torch.dtype], list[Tensor]] = {}
+        for parameter in parameters.values():
+            if parameter.nbytes < SENT_ALONE or not parameter.is_contiguous():
+                self.joined.setdefault((owners[parameter], parameter.dtype), []).append(parameter)
+        self.buffers = []
+        for (owner, _), members in self.joined.items():
+            flat = members[0].new_empty(sum(each.numel() for each in members))
+            views = [
+                part.view(p.shape) for part, p in zip(flat.split([p.numel() for p in members]), members, strict=True)
+            ]
+            self.buffers.append((owner, flat, views, members))
+        # The owner's broadcast would hide it if ranks wrote different values into a parameter.
+        self.overwritten = {name: torch.zeros((), dtype=torch.int64, device=context.device) for name in parameters}
+        self.versions: list[int] = []
+        self.updates = 0
 
-    def send(self, bucket: dist.GradBucket) -> list[Any]:
-        if bucket.buffer().nbytes < SMALL_BUCKET or not self._can_reduce():
-            return super().send(bucket)
-        if bucket.index() not in self.spans:
-            self.spans[bucket.index()] = self._spans(bucket)
-        return [
-            dist.all_reduce(span, async_op=True) if owner is None else dist.reduce(span, owner, async_op=True)
-            for owner, span in self.spans[bucket.index()]
-        ]
+    def before_update(self) -> None:
+        self.updates += 1
+        for number, (name, parameter) in enumerate(self.parameters.items()):
+            if self.updates <= CHECKED_UPDATES or parameter._version != self.versions[number]:
+                self.overwritten[name] += fingerprint(parameter)
 
-    def _spans(self, bucket: dist.GradBucket) -> list[tuple[int | None, Tensor]]:
-        """The bucket cut where the owner changes. The ledger has none: all ranks need its sum."""
-        flat, spans, start = bucket.buffer().view(torch.uint8), [], 0
-        # Gloo's reduce passes on more than it must once a message is over two of its 1 MiB segments a rank.
-        most = world().size << 21 if dist.get_backend() == "gloo" else len(flat)
-        for owner, parameters in itertools.groupby(bucket.parameters(), self.owner.get):
-            end = start + sum(parameter.nbytes for parameter in parameters)
-            spans += [(owner, piece.view(bucket.buffer().dtype)) for piece in flat[start:end].split(most)]
-            start = end
-        assert start == len(flat)
-        return spans
-
-    def _can_reduce(self) -> bool:
-        return world().size > 1 and (self.device.type == "cpu" or dist.get_backend() != "gloo")
+    @torch.no_grad()
+    def after_update(self) -> None:
+        with self.context.stopwatch:
+            for owner, _, views, members in self.buffers:
+                if owner == self.context.rank:
+                    torch._foreach_copy_(views, members)
+            sent = [*self.alone, *((flat, owner) for owner, flat, _, _ in self.buffers)]
+            self.context.wait([dist.broadcast(tensor.detach(), owner, async_op=True) for tensor, owner in sent])
+            for owner, _, views, members in self.buffers:
+                if owner != self.context.rank:
+                    torch._foreach_copy_(members, views)
+        self.versions = [parameter._version for parameter in self.parameters.values()]

@@ -3,7 +3,7 @@ import random
 import pytest
 from omegaconf import OmegaConf
 
-from runner.config import frozen
+from runner.config import frozen, masking
 from runner.config.compose import Composer
 from runner.config.plan import make_plan
 
@@ -26,7 +26,7 @@ def test_the_environment_is_read_on_the_node_alone(monkeypatch, tmp_path):
     assert "at-launch" not in repr(plan.frozen) and plan.frozen["model"]["c"] == 0
     monkeypatch.setenv("TOKEN", "on-the-node")
     assert frozen.load(plan.frozen, on_node=True).model["b"] == f"on-the-node/{tmp_path}"
-    assert frozen.without_secrets("bad on-the-node", plan.frozen) == "bad ${oc.env:TOKEN}"
+    assert masking.without_secrets("bad on-the-node", plan.frozen) == "bad ${oc.env:TOKEN}"
 
 
 def test_any_argument_of_the_optimizer_can_be_set(tmp_path):

@@ -112,6 +112,7 @@ def test_yaml_that_is_ambiguous_or_wrong(project, content, words):
     assert words in project.run("experiment=mine", status=2)
 
 
+@pytest.mark.real_command
 def test_the_users_conf_comes_first_and_hydras_flags_work(project):
     project.write("conf/model/mlp.yaml", "_target_: lab.Net\n")
     project.write("conf/config.yaml", "defaults: [runner_base, _self_]\nvars: {size: 5}\nseed: ${vars.size}\n")

@@ -28,7 +28,7 @@ def test_torchrun_gives_one_folder_and_names_the_micro_batch_to_use(project):
 @needs_mpi
 @pytest.mark.parametrize("backend", ["gloo", "mpi"])
 def test_mpirun(project, backend):
-    from runner.processes.mpiexec import OPEN_MPI
+    from runner.launch.mpiexec import OPEN_MPI
 
     command = [MPIEXEC, "-n", "2", *RUNNER]
     assert "under mpirun" in project.run(project.define(QUICK), f"backend={backend}", command=command, env=OPEN_MPI)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 
 import pytest
 from cases import CASES, LONG, case, lab
@@ -57,8 +58,13 @@ def test_two_nodes_with_each_strategy_as_one_array(project):
 @needs_mpi
 def test_mpi_through_srun_and_a_flavour_that_does_not_fit(project):
     experiment = project.define(QUICK)
-    for_mpich = ["cluster.mpi=pmi2"] * ("HYDRA" in project.run("--version", command=[MPIEXEC]))
-    project.run(experiment, *SLURM, *for_mpich, "backend=mpi", "strategy=hsdp", "nodes=2", "gpus=2", "out=run")
+    flavour = "pmi2" if "HYDRA" in project.run("--version", command=[MPIEXEC]) else "pmix"
+    if subprocess.run(["srun", f"--mpi={flavour}", "true"], env=project.environment, capture_output=True).returncode:
+        assert "mpi" not in os.environ.get("RUNNER_TESTS_NEED", ""), f"srun cannot load {flavour}"
+        pytest.skip(f"needs srun's {flavour} plugin, and so libpmix-dev")
+    project.run(
+        experiment, *SLURM, f"cluster.mpi={flavour}", "backend=mpi", "strategy=hsdp", "nodes=2", "gpus=2", "out=run"
+    )
     assert_as_plain(project / "run", QUICK)
     assert "cluster.mpi=" in project.run(
         "doctor", *SLURM, "backend=mpi", "cluster.mpi=none", "nodes=2", "device=cpu", status=1

@@ -10,6 +10,8 @@ import pytest
 from cases import LONG, case, lab
 from harness import BACKENDS, assert_as_plain, finish, reaches, result, runs_of, series, wait_for
 
+pytestmark = pytest.mark.real_command
+
 SLOW = case(LONG, task=lab("Faulty", delay=0.05), train={"workers": 1}, gpus=2)
 ENDLESS = case(SLOW, train={"steps": 10**6})
 

@@ -8,6 +8,8 @@ from harness import assert_as_plain, importable, needs, result, runs_of
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugins.hparams import metadata
 
+pytestmark = pytest.mark.real_command
+
 
 def test_a_failed_run_stops_no_other_and_resume_runs_only_that_one(project):
     experiment = case(CASES["clipped"], task=lab("Faulty", fault="crash"))

@@ -4,9 +4,10 @@ import json
 import shutil
 import subprocess
 
+import pytest
 import yaml
 from cases import LONG, case, lab
-from harness import assert_as_plain, result
+from harness import ROOT, assert_as_plain, result
 
 STOPPING = case(LONG, train={"steps": 14}, task=lab("Faulty", fault="interrupt", at=6))
 
@@ -40,6 +41,7 @@ def test_resume_runs_the_snapshot_unless_told_otherwise(project):
     assert json.loads((project / "run/run.json").read_text())["code"] == ["code", "code-2"]
 
 
+@pytest.mark.real_command
 def test_what_a_snapshot_takes(project, tmp_path):
     library, site = tmp_path / "library", tmp_path / "site"
     (library / "src/helper").mkdir(parents=True)
@@ -68,11 +70,11 @@ def test_what_a_snapshot_takes(project, tmp_path):
         "secrets.yaml",
         "env/pyvenv.cfg",
         "env/lib/x.py",
-        "old/run.json",
         "old/code/y.py",
         "more/a.json",
     ):
         project.write(name, "relative")
+    project.write("old/run.json", json.dumps({"format": 1, "cwd": ".", "code": ["code"]}))
     git = ["git", "-C", project.path, "-c", "user.name=test", "-c", "user.email=test@example.org"]
     for command in (["init", "-q"], ["commit", "-q", "--allow-empty", "-m", "first"]):
         subprocess.run([*git, *command], check=True)
@@ -81,7 +83,8 @@ def test_what_a_snapshot_takes(project, tmp_path):
     assert "snapshot.max_mb" in project.run(*arguments, "snapshot.max_mb=0.001", status=2)
     project.run(*arguments, "train.steps=${twice:1}", "snapshot.include=[more/*.json]", "out=run")
     manifest = json.loads((project / "run/code/snapshot.json").read_text())
-    own = {"lab.py", "conf/experiment/case.yaml", "package/model.py", "package/deep/resolvers.py", "more/a.json"}
+    own = {file.name for file in ROOT.glob("tests/project/*.py")}
+    own |= {"conf/experiment/case.yaml", "package/model.py", "package/deep/resolvers.py", "more/a.json"}
     assert {name for name in manifest["files"] if not name.startswith(".elsewhere")} == own
     assert manifest["git"]["commit"] == subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     assert (

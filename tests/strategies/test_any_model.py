@@ -20,9 +20,9 @@ def swept(shared_project):
     def folder(strategy, name):
         if not (shared_project / strategy).exists():
             every = f"experiment={','.join(CASES)}"
-            shared_project.start(
-                "-m", every, f"strategy={strategy}", *TOPOLOGIES[strategy], f"out={strategy}"
-            ).communicate()
+            shared_project.run(
+                "-m", every, f"strategy={strategy}", *TOPOLOGIES[strategy], f"out={strategy}", status=None
+            )
         return runs_of(shared_project / strategy)[name,]
 
     return folder

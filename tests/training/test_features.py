@@ -1,7 +1,6 @@
 """Precision, compilation, weights, callbacks and the other things that a run can be asked for."""
 
 import functools
-import json
 
 import lab as project_code
 import plain
@@ -16,6 +15,7 @@ from safetensors.torch import load_file, save_file
 EVERY = f"strategy={','.join(STRATEGIES)}"
 
 
+@pytest.mark.real_command
 def test_the_main_job_and_the_other_experiments(project):
     output = project.run("verbose=false")
     assert (
@@ -52,6 +52,7 @@ def test_mixed_precision_and_recomputation_under_each_strategy(project):
             assert series(folder, "val/loss")[-1][1] < series(folder, "val/loss")[0][1]
 
 
+@pytest.mark.real_command
 def test_compile_under_each_strategy_is_no_hang(project):
     experiment = case(CASES["clipped"], data={"train": lab("points", n=32), "val": None}, train={"batch_size": 8})
     experiment |= {
@@ -96,7 +97,7 @@ def test_export_evaluate_and_weights(project):
     before, expected = result(project / "run"), plain.train(experiment)
     project_code.Speller().load_state_dict(load_file(project / "run/model.safetensors"), strict=True)
     with safe_open(project / "run/model.safetensors", "pt") as file:
-        assert json.loads(file.metadata()["model"]) == experiment["model"]
+        assert file.metadata() == {"format": "pt", "step": "6"}
 
     output = project.run("evaluate", "run", "from=3", "strategy=ddp", "gpus=3", "out=scored")
     assert result(project / "scored")["metrics"] == pytest.approx(expected.evaluations[3], abs=1e-4)
@@ -131,11 +132,11 @@ def test_a_model_built_on_the_meta_device_starts_as_the_plain_one(project):
     project.define(CASES["clipped"], "net")
     project.define(CASES["awkward"], "awkward")
     sweep = ["-m", "experiment=gpt,net,awkward", "strategy=fsdp", "gpus=3", "strategy.meta=true,false", "out=sweep"]
-    assert "gets its first values in a constructor" in project.run(*sweep, status=1)
+    project.run(*sweep)
     runs = runs_of(project / "sweep")
     assert_identical(runs["gpt", "True"], runs["gpt", "False"])
     assert_as_plain(runs["net", "True"], CASES["clipped"])
-    assert result(runs["awkward", "True"])["status"] == "failed"
+    assert_as_plain(runs["awkward", "True"], CASES["awkward"])
 
 
 def test_callbacks_get_a_whole_model_on_rank_0(project):

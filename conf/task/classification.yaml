@@ -1,0 +1,2 @@
+_target_: runner.training.tasks.classification
+class_weights: null  # one number for each class

@@ -1,0 +1,2 @@
+# TensorBoard alone.
+{}

@@ -1,0 +1,1 @@
+"""Named components in files: saving, loading and exporting them, and reading `weights=`."""

@@ -1,1 +1,0 @@
-_target_: runner.training.tasks.classification

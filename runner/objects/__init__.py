@@ -1,1 +1,0 @@
-"""The user's objects: built from the config, nested in batches, and stored in files."""

@@ -1,1 +1,0 @@
-"""Starting child processes, and the signals between them. Imports no torch."""

@@ -1,0 +1,180 @@
+"""Going between shards and whole tensors under fsdp: for optimizers, for hooks, and over the network."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from runner.data import trees
+from runner.distributed.context import Context
+from runner.strategies.base import Parameters, Partition, local, rows, share_out, whole
+
+# torch 2.13 renamed these.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Shards(Partition):
+    """The optimizer sees each rank's rows as plain tensors. It is faster so, and need not know of DTensor."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self.sharded = {name: each for name, each in parameters.items() if isinstance(each, DTensor)}
+        super().__init__(parameters | {name: nn.Parameter(local(each)) for name, each in self.sharded.items()})
+
+    def before_update(self) -> None:
+        for name, parameter in self.sharded.items():
+            self.tensors[name].grad = None if parameter.grad is None else local(parameter.grad)
+
+    def after_update(self) -> None:
+        for name, parameter in self.sharded.items():
+            own, shard = self.tensors[name], local(parameter)
+            own.grad = None
+            if own.data_ptr() != shard.data_ptr():  # the optimizer has set `.data`
+                own.data = shard.copy_(own.detach())
+
+    def for_checkpoint(self, name: str, state: Any) -> Any:
+        like = self.sharded.get(name)
+        if like is None or not isinstance(state, Tensor) or state.shape != self.tensors[name].shape:
+            return state
+        return DTensor.from_local(state, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+class WholeCopies(Partition):
+    """For an optimizer that looks across rows: each tensor is whole on an owner or, without `loads`, on all ranks."""
+
+    def __init__(self, parameters: Parameters, context: Context, loads: list[int] | None) -> None:
+        self.parameters, self.context, self.exclusive = parameters, context, loads is not None
+        sizes = {name: each.numel() for name, each in parameters.items()}
+        self.owners = dict.fromkeys(sizes, context.rank) if loads is None else share_out(sizes, loads)
+        wholes = ((name, whole(each)) for name, each in parameters.items())
+        super().__init__(
+            {name: nn.Parameter(each.clone()) for name, each in wholes if self.owners[name] == context.rank}
+        )
+
+    @torch.no_grad()
+    def before_update(self) -> None:
+        with self.context.stopwatch:
+            for name, parameter in self.parameters.items():
+                values, gradient = whole(parameter), None if parameter.grad is None else whole(parameter.grad)
+                if name in self.tensors:
+                    self.tensors[name].copy_(values).grad = gradient
+
+    @torch.no_grad()
+    def after_update(self) -> None:
+        with self.context.stopwatch:
+            for name, parameter in self.parameters.items():
+                own = self.tensors.get(name)
+                values = local(parameter).new_empty(parameter.shape) if own is None else own.detach().contiguous()
+                if self.exclusive:
+                    dist.broadcast(values, self.owners[name])
+                local(parameter).copy_(values[rows(parameter)])
+                if self.exclusive and own is not None:
+                    own.grad = None
+
+
+@contextmanager
+def whole_tensors(model: nn.Module, context: Context, on_host: bool) -> Iterator[None]:
+    """Puts whole tensors in the place of the model's shards. Those `on_host` are rank 0's copies, for reading."""
+    places = [
+        (module, name, tensor)
+        for module in model.modules()
+        for named in (module.named_parameters, module.named_buffers)
+        for name, tensor in named(recurse=False, remove_duplicate=False)
+        if on_host or isinstance(tensor, DTensor)
+    ]
+    wholes: dict[Tensor, Tensor] = {}
+    for module, name, tensor in places:
+        if tensor not in wholes:
+            values = whole(tensor)
+            if on_host and context.rank > 0:
+                wholes[tensor] = tensor
+                continue
+            values = values.to("cpu" if on_host else values.device, copy=True)
+            wholes[tensor] = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+            if not on_host and tensor.grad is not None:
+                wholes[tensor].grad = whole(tensor.grad)
+        setattr(module, name, wholes[tensor])
+    try:
+        yield
+    finally:
+        for module, name, tensor in places:
+            if not on_host:
+                changed = getattr(module, name)
+                local(tensor).copy_(changed.detach()[rows(tensor)])
+                tensor.requires_grad_(changed.requires_grad)
+                if changed.grad is None:
+                    tensor.grad = None
+                elif tensor.grad is not None:
+                    local(tensor.grad).copy_(changed.grad[rows(tensor)])
+            setattr(module, name, tensor)
+
+
+@torch.no_grad()
+def materialise(parameters: list[nn.Parameter], context: Context) -> None:
+    """Give parameters on the meta device memory, and rank 0's values if it has any. Every rank must call this."""
+    sent = context.all_gather_object([not parameter.is_meta for parameter in parameters])[0]
+    for parameter, is_sent in zip(parameters, sent, strict=True):
+        values = (
+            torch.zeros_like(parameter, device=context.device) if parameter.is_meta else parameter.to(context.device)
+        )
+        if is_sent:
+            context.broadcast([values])
+        if values is not parameter:  # it stays the same object, so that tied weights stay tied
+            torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+
+
+class Timed:
+    """One of FSDP's two collectives."""
+
+    def __init__(self, collective: Callable[..., Any], context: Context) -> None:
+        self.collective, self.stopwatch = collective, context.stopwatch
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        with self.stopwatch:
+            return self.collective(output_tensor, input_tensor, **options)
+
+
+def configure(unit: Any, context: Context) -> None:
+    """Sums, not averages; of every parameter, used or not; and timed."""
+    unit.set_gradient_divide_factor(1.0)
+    unit.set_force_sum_reduction_for_comms(True)
+    on_gloo = dist.get_backend() == "gloo"  # whose own two take twice as long
+    unit.set_custom_all_gather(Timed(partial(_gather_by_broadcasts, context) if on_gloo else _all_gather, context))
+    unit.set_custom_reduce_scatter(Timed(_scatter_by_all_reduce if on_gloo else _reduce_scatter, context))
+    if hasattr(unit, "set_reduce_scatter_unused_params"):
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+
+
+def send_unused_too(unit: nn.Module, gathered: list[nn.Parameter]) -> None:
+    """For torch before 2.13, which leaves out what a rank did not use: start every gradient from zeros."""
+
+    def fill(_: object) -> None:
+        for parameter in gathered:
+            if parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def after_forward(unit: nn.Module, inputs: object, output: Any) -> None:
+        if tensors := [tensor for tensor in trees.tensors(output) if tensor.requires_grad]:
+            torch.autograd.graph.register_multi_grad_hook(tensors, fill, mode="any")
+
+    if not hasattr(unit, "set_reduce_scatter_unused_params"):
+        unit.register_forward_hook(torch.compiler.disable(after_forward), prepend=True)
+
+
+def _gather_by_broadcasts(context: Context, output: Tensor, own: Tensor, group: Any, async_op: bool = False) -> None:
+    parts = output.view(group.size(), -1)
+    parts[group.rank()].copy_(own)
+    context.wait([dist.broadcast(part, group=group, group_src=n, async_op=True) for n, part in enumerate(parts)])
+
+
+def _scatter_by_all_reduce(own: Tensor, summed: Tensor, group: dist.ProcessGroup, op: Any) -> None:
+    dist.all_reduce(summed, op, group)  # in place: FSDP has made `summed` for this call alone
+    own.copy_(summed.view(group.size(), -1)[group.rank()])
