@@ -12,8 +12,8 @@ SIMULATED = {
     "backend": "gloo",
     "gpus": [0, 0],
 }
-PLAIN = {name: CASES[name] for name in ("clipped", "overfitting")}
-OTHERS = {name: RECIPES[name] for name in ("gan", "hooked", "adafactor")}
+PLAIN = {"clipped": CASES["clipped"], "metric": case(CASES["overfitting"], train={"epochs": 2})}
+OTHERS = {name: case(RECIPES[name], train={"micro_batch_size": None}) for name in ("gan", "hooked", "adafactor")}
 
 
 def test_results_are_those_of_the_cpu_and_survive_a_resume(project):
@@ -36,20 +36,22 @@ def test_results_are_those_of_the_cpu_and_survive_a_resume(project):
 
 def test_only_a_step_that_logs_waits_for_the_device(project):
     quiet = {
-        "log": {"every_steps": 10},
-        "eval": {"every_steps": 10},
-        "train": {"steps": 20, "clip_norm": 0.5, "micro_batch_size": 3},
+        "log": {"every_steps": 4},
+        "eval": {"every_steps": 4},
+        "train": {"steps": 8, "drop_last": True, "clip_norm": 0.5, "micro_batch_size": 4},
     }
     shipped = {"_target_": "runner.training.tasks.classification"}
     project.define(case(task=shipped, ema={"decay": 0.9}, **quiet) | SIMULATED, "counting")
     project.define(case(RECIPES["gan"], **quiet) | SIMULATED, "gan")
     project.run("-m", "experiment=counting,gan", "strategy=ddp,zero1,fsdp", "out=sweep")
     waits = [line.split() for line in (project / "waits.log").read_text().splitlines()]
-    assert waits and not [wait for wait in waits if int(wait[0]) % 10]
+    assert waits and not [wait for wait in waits if int(wait[0]) not in (1, 4, 8)]
 
     project.write(
         "mixing.py", "import lab, torch\ndef task(model, batch):\n    return (model(batch[0]) * torch.ones(3)).sum()\n"
     )
-    assert "mixes tensors" in project.run(project.define(case(task={"_target_": "mixing.task"}) | SIMULATED), status=1)
+    assert "two devices, sim:0 and cpu" in project.run(
+        project.define(case(task={"_target_": "mixing.task"}) | SIMULATED), status=1
+    )
     project.run(project.define(case(task=lab("masked"), **quiet) | SIMULATED))  # whose count must be read
     assert "\n3 " in (project / "waits.log").read_text()

@@ -37,4 +37,5 @@ def _command(arguments, folder, environment, output):
     programs.redirect_output(output)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     forks._context, forks._warming = multiprocessing.get_context("fork"), True
+    forks.warm_up_on_a_guess = lambda arguments: None
     sys.exit(cli.main(arguments))

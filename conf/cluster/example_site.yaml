@@ -8,7 +8,7 @@ account: my-project
 timeout_min: 720
 gpu_type: a100
 gpu_flag: gres           # or gpus-per-node, gpus-per-task, gpus: the one that the site accepts
-mpi: pmix                # srun's MPI flavour (`srun --mpi=list`); pmi2 at some sites
+mpi: null                # srun's MPI flavour (`srun --mpi=list`), if the site's default does not fit
 setup:                   # shell lines, run on the first node before anything else
   - module load cuda
   - export NCCL_IB_HCA=mlx5

@@ -66,11 +66,11 @@ def _read_yaml(file: Any, load: Any = OmegaConf.load) -> Any:
 
 
 def _read_header(config_text: str, read: Any = ConfigSource._get_header_dict) -> Any:
-    return read(config_text.removeprefix("\ufeff").replace("---", "", 1))
+    return read(re.sub(r"(?m)^(\ufeff?(---|[ \t]*#(?!\s*@package).*)|\ufeff)", "", config_text))
 
 
 # Hydra has no public way to change how a file is read. It would expand aliases without limit, and it overlooks
-# "# @package" behind a byte order mark or a line of "---", and then puts the file's keys in the wrong place.
+# "# @package" behind a comment, a byte order mark or "---", and then puts the file's keys in the wrong place.
 OmegaConf.load = staticmethod(_read_yaml)  # type: ignore[method-assign,assignment]
 ConfigSource._get_header_dict = staticmethod(_read_header)  # type: ignore[method-assign]
 ConfigStore.instance().store("runner_keys", schema.defaults())

@@ -198,6 +198,8 @@ class Deferred(IterableDataset[Any]):
         self.items = items
 
     def __iter__(self) -> Iterator[Any]:
+        # A stream that knows it is in a worker may take another order, as Hugging Face's shuffled ones do.
+        torch.utils.data._utils.worker._worker_info = None
         return self.items
 
 

@@ -99,8 +99,7 @@ class StreamLoader(Loader):
         return sum(sizes), sum(followings), own
 
     def _prepared(self, start: Cursor) -> Iterator[tuple[list[MicroBatch], int, dict[int, Position]]]:
-        """This rank's share of each batch, without end. Each worker has a DataLoader of its own: within one,
-        streams would cut themselves up by the number of workers."""
+        """This rank's share of each batch, without end."""
         workers = min(self.workers, len(self.parts))
         if workers > 1:
             groups = [self.parts[number::workers] for number in range(workers)]

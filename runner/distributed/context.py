@@ -1,5 +1,6 @@
 """What a rank's work is given: its place among the ranks, its device, its run, and the collectives."""
 
+import os
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -43,6 +44,7 @@ class Context:
     collectives_in_backward: bool = False  # whether the model or task has its own
     needs_whole_gradients: bool = False  # whether a hook reads them
     in_main_first: bool = False
+    pid: int = field(default_factory=os.getpid)  # a loader's worker has a copy of this, and no other ranks
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch(self.device)
@@ -123,7 +125,7 @@ def main_first(per_node: bool = False) -> Iterator[None]:
 
     With `per_node`, each node's local rank 0 goes first: for data on a disk of the node's own.
     """
-    if current is None or current.in_main_first or torch.utils.data.get_worker_info():
+    if current is None or current.in_main_first or current.pid != os.getpid():
         yield
         return
     first = (world().local_rank if per_node else world().rank) == 0

@@ -55,10 +55,12 @@ def never_block() -> None:
 
 
 def drain() -> None:
+    global _owner
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()
     if _owner == os.getpid():
         _waiting.join()
+        _owner = None  # a traceback may follow, with no thread left to write it
 
 
 def _keep_writing() -> None:

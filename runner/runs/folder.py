@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import shlex
 import shutil
 import uuid
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from omegaconf import OmegaConf
 
 from runner.config import identity, masking, schema
 from runner.config.frozen import Frozen
@@ -35,6 +35,18 @@ class Ending:
     step: int = 0
     retry: dict[str, Any] | None = None  # config keys to change, with which fresh ranks can go on
     orderly: bool = False  # whether all ranks agreed on it, and leave by themselves
+
+
+class Dumper(yaml.CSafeDumper):
+    """OmegaConf's own takes longer than a sweep has for each of its runs."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+Dumper.add_multi_representer(Path, lambda dumper, path: dumper.represent_str(str(path)))
+# As in OmegaConf, 1e-3 is a number, and the text "1e-3" needs quotes.
+Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), list("-+0123456789"))
 
 
 def read_json(path: Path) -> Any:
@@ -133,7 +145,7 @@ class Run:
     def write(self, frozen: Frozen, about: dict[str, Any], hydra: dict[str, Any] | None, mode: int) -> None:
         """`mode` is that of the files which hold the config's values."""
         (self.path / "logs").mkdir(parents=True, exist_ok=True)
-        text = OmegaConf.to_yaml(frozen)
+        text = yaml.dump(frozen, Dumper=Dumper, allow_unicode=True, sort_keys=False)
         write_text(self.path / "config.yaml", text, durable=True, mode=mode)
         if hydra:
             write_json(self.path / "hydra.json", hydra, mode=mode)

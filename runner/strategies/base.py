@@ -1,10 +1,11 @@
 """What training needs of a strategy, and how one process does it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -108,8 +109,14 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Every rank must call this."""
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+    """Every rank must call this. DTensor's `full_tensor` needs collectives that not all backends have."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
+    group, own = tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1), local(tensor)
+    parts = own.new_zeros(group.size(), -(-len(tensor) // group.size()), *tensor.shape[1:])
+    parts[group.rank(), : len(own)] = own
+    dist.all_gather(list(parts), parts[group.rank()].clone(), group=group)
+    return parts.flatten(0, 1)[: len(tensor)]
 
 
 def rows(tensor: Tensor) -> Any:
@@ -140,6 +147,11 @@ def fingerprint(tensor: Tensor) -> Tensor:
 def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
     sums = [fingerprint(tensor) for tensor in tensors]
     return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """Each grows with every write in place. PyTorch has no public name for it."""
+    return [tensor._version for tensor in tensors]
 
 
 def share_out(sizes: dict[str, int], loads: list[int]) -> dict[str, int]:

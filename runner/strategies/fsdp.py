@@ -20,7 +20,19 @@ from runner.distributed import devices
 from runner.distributed.context import Context
 from runner.errors import Refused, Retry
 from runner.strategies import blocks, ddp, shards
-from runner.strategies.base import LARGE_MODEL, Mute, Number, Parameters, Partition, Reach, Strategy, Task, local, norm
+from runner.strategies.base import (
+    LARGE_MODEL,
+    Mute,
+    Number,
+    Parameters,
+    Partition,
+    Reach,
+    Strategy,
+    Task,
+    local,
+    norm,
+    versions,
+)
 from runner.strategies.lockstep import Lockstep
 
 LONE_LAYER_FROM = 250_000  # parameters that make a bare layer worth collectives of its own
@@ -91,19 +103,19 @@ class FSDP(Strategy):
 
     def forward(self, task: Task, batch: Any) -> Any:
         self.lockstep.begin((task, self.model.training, torch.is_grad_enabled()))
-        versions = [tensor._version for tensor in self.watched]
+        before = versions(self.watched)
         try:
             output = self.root(partial(task, self.model, batch))
         except (RuntimeError, AssertionError, NotImplementedError, TypeError) as error:
             if "DTensor" in str(error) and self.units:
                 raise self._needs_whole_blocks() from error
-            self._check_writes(versions)
+            self._check_writes(before)
             if self.half and MIXED_TYPES.search(str(error)) and not isinstance(error, Retry):
                 raise Retry("The model needs its weights in fp32.", {"strategy.half": False}) from error
             raise
         if isinstance(output.get("loss") if isinstance(output, dict) else output, DTensor):
             raise self._needs_whole_blocks()
-        self._check_writes(versions)
+        self._check_writes(before)
         self.lockstep.end()
         return output
 
@@ -251,9 +263,9 @@ class FSDP(Strategy):
             self.used.add(sharded)
         return None
 
-    def _check_writes(self, versions: list[int]) -> None:
-        pairs = zip(self.watched.items(), versions, strict=True)
-        if written := sorted({name for (tensor, name), version in pairs if tensor._version != version}):
+    def _check_writes(self, before: list[int]) -> None:
+        pairs = zip(self.watched.values(), before, versions(self.watched), strict=True)
+        if written := sorted({name for name, then, now in pairs if then != now}):
             reason = f"The model or the task writes into {written[0]}, so that must be whole on every rank."
             raise Retry(reason, {"strategy.replicated": [*self.replicated, *map(glob.escape, written)]})
 

@@ -94,7 +94,7 @@ def whole_tensors(model: nn.Module, context: Context, on_host: bool) -> Iterator
             if on_host and context.rank > 0:
                 wholes[tensor] = tensor
                 continue
-            values = values.to("cpu" if on_host else values.device, copy=True)
+            values = values.to("cpu", copy=True) if on_host else values
             wholes[tensor] = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
             if not on_host and tensor.grad is not None:
                 wholes[tensor].grad = whole(tensor.grad)

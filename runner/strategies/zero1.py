@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from runner.distributed import devices
 from runner.distributed.context import Context
 from runner.strategies import blocks
-from runner.strategies.base import LARGE_MODEL, Parameters, Partition, Reach, fingerprint, norm, share_out
+from runner.strategies.base import LARGE_MODEL, Parameters, Partition, Reach, fingerprint, norm, share_out, versions
 from runner.strategies.ddp import DDP
 
 SENT_ALONE = 1 << 18  # bytes; smaller tensors are joined for their broadcast
@@ -77,9 +77,9 @@ class Owned(Partition):
         self.updates = 0
 
     def before_update(self) -> None:
-        self.updates += 1
+        self.updates, now = self.updates + 1, versions(self.parameters.values())
         for number, (name, parameter) in enumerate(self.parameters.items()):
-            if self.updates <= CHECKED_UPDATES or parameter._version != self.versions[number]:
+            if self.updates <= CHECKED_UPDATES or now[number] != self.versions[number]:
                 self.overwritten[name] += fingerprint(parameter)
 
     @torch.no_grad()
@@ -93,4 +93,4 @@ class Owned(Partition):
             for owner, _, views, members in self.buffers:
                 if owner != self.context.rank:
                     torch._foreach_copy_(members, views)
-        self.versions = [parameter._version for parameter in self.parameters.values()]
+        self.versions = versions(self.parameters.values())

@@ -4,7 +4,6 @@ import dataclasses
 import faulthandler
 import gc
 import importlib
-import logging
 import multiprocessing
 import os
 import pkgutil
@@ -16,7 +15,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import configure_log, setup_globals
 from omegaconf import OmegaConf
@@ -174,22 +172,19 @@ def _prepare_process(run: Run, place: Rank, cwd: str) -> None:
 
 def _be_a_hydra_job(run: Run) -> None:
     """For users' code that asks HydraConfig, or logs."""
-    node = OmegaConf.structured(HydraConf)
     saved = read_json(run.path / "hydra.json") or {
         "job": {"name": "runner"},
         "runtime": {"choices": run.about()["choices"]},
     }
-    node.merge_with(saved | {"job_logging": {}})
-    node.runtime.cwd, node.runtime.output_dir = frozen.escape(os.getcwd()), frozen.escape(run.path)
-    setup_globals()
-    HydraConfig.instance().set_config(OmegaConf.create({"hydra": node}))
-    settings = saved.get("job_logging")
-    if not settings:
-        return logging.basicConfig(level=logging.INFO)
+    saved["runtime"] |= frozen.escape({"cwd": os.getcwd(), "output_dir": run.path})
+    handlers = (saved.get("job_logging") or {}).get("handlers", {})
     # Each rank's output is in a file already, where Hydra's own would mix them.
-    if settings.get("handlers", {}).get("file", {}).get("filename", "").endswith("${hydra.job.name}.log"):
-        settings["handlers"]["file"] = {"class": "logging.NullHandler"}
-    configure_log(OmegaConf.create({"hydra": node, "log": settings}).log, saved["verbose"])
+    if handlers.get("file", {}).get("filename", "").endswith("${hydra.job.name}.log"):
+        handlers["file"] = {"class": "logging.NullHandler"}
+    setup_globals()
+    # set_config insists on Hydra's own class for the node, which takes as long to build as a short run to train.
+    config = HydraConfig.instance().cfg = OmegaConf.create({"hydra": saved})  # type: ignore[assignment]
+    configure_log(config.hydra.get("job_logging"), saved.get("verbose", False))
 
 
 def _compare_variables(run: Run, values: frozen.Frozen, about: dict[str, Any]) -> None:

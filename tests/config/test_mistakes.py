@@ -79,6 +79,7 @@ AS_SAVED = {
     "byte order mark": b"\xef\xbb\xbf" + CLEAN.encode(),
     "windows line ends": CLEAN.replace("\n", "\r\n").encode(),
     "exponents": CLEAN.replace("100000", "1e5").replace("0.001", "1e-3").encode(),
+    "comment first": b"# By @someone, for the paper.\n\n" + CLEAN.encode(),
     "document marker": b"---\n" + CLEAN.encode(),
     "quoted number": CLEAN.replace("100000", "'100000'").encode() + b"vars:\n  # none\n",
     "underscores": CLEAN.replace("100000", "100_000").encode(),

@@ -14,7 +14,7 @@ machine.visible_gpus = lambda: ["0"]
 
 def install():
     import torch
-    from torch.utils import _pytree, backend_registration
+    from torch.utils import backend_registration
 
     import runner
 
@@ -51,25 +51,39 @@ def install():
         return isinstance(value, torch.Tensor) and value.device.type == "sim"
 
     def to_host(value):
+        if isinstance(value, list | tuple):
+            return [to_host(each) for each in value]
         if isinstance(value, torch.device) and value.type == "sim":
             return torch.device("cpu")
-        return over(torch.empty(0, dtype=value.dtype), value) if is_sim(value) else value
+        if not is_sim(value):
+            return value
+        return (
+            over(torch.empty(0, dtype=value.dtype), value)
+            if value.numel()
+            else torch.empty(value.shape, dtype=value.dtype)
+        )
+
+    def leaves_of(values):
+        return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else [value])]
 
     def note_wait():
-        ours = [frame for frame in traceback.extract_stack() if "/runner/" in frame.filename][-1:]
+        ours = [frame for frame in traceback.extract_stack() if "/runner/" in frame.filename]
+        within = any(frame.name == "step" for frame in ours[:-1])  # and so before the step counts as finished
         with open("waits.log", "a") as file:
-            print(runner.progress().step, *(f"{frame.filename}:{frame.lineno}" for frame in ours), file=file)
+            print(
+                runner.progress().step + within, *(f"{frame.filename}:{frame.lineno}" for frame in ours[-1:]), file=file
+            )
 
     def forward(operation, *args, **kwargs):
-        name, (leaves, shape) = operation._opname, _pytree.tree_flatten((args, kwargs))
+        name, leaves = operation._opname, leaves_of([*args, *kwargs.values()])
         tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
         if name not in may_mix and any(each.is_cpu and each.ndim for each in tensors):
             raise RuntimeError(f"{operation} mixes tensors on sim and on cpu")
         blocking = not (kwargs.get("non_blocking") or any(each is True for each in args))
         if name in waiting or (name == "_copy_from" and args[1].is_cpu and blocking):
             note_wait()
-        hosts = [to_host(each) for each in leaves]
-        args, kwargs = _pytree.tree_unflatten(hosts, shape)
+        args, kwargs = to_host(args), {key: to_host(value) for key, value in kwargs.items()}
+        hosts = leaves_of([*args, *kwargs.values()])
         result = args[1].copy_(args[0]) if name == "_copy_from" else operation(*args, **kwargs)
 
         def back(value):
@@ -82,10 +96,20 @@ def install():
                     return over(given, host) if resized else given
             return over(torch._C._acc.create_empty_tensor((0,), value.dtype), value)
 
-        return _pytree.tree_map(back, result)
+        return type(result)(map(back, result)) if isinstance(result, list | tuple) else back(result)
 
     memory.append(library := torch.library.Library("_", "IMPL"))
     library.fallback(forward, "PrivateUse1")
+    for name in ("all_reduce", "all_gather", "broadcast", "reduce"):
+        collective = getattr(torch.distributed, name)
+        setattr(torch.distributed, name, lambda *args, call=collective, **more: call(*to_host(args), **more))
+
+    def set_data(parameter, value):  # PyTorch lets `.data` change the device only for its own kinds
+        if value.device == parameter.device:
+            return torch.Tensor.data.__set__(parameter, value)
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(value.detach(), parameter.requires_grad))
+
+    torch.nn.Parameter.data = property(torch.Tensor.data.__get__, set_data)
     resize = torch.UntypedStorage.resize_  # with which FSDP frees a gathered block
     torch.UntypedStorage.resize_ = lambda storage, size: (
         storage if storage.device.type == "sim" else resize(storage, size)

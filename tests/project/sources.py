@@ -155,6 +155,8 @@ def parquet(shuffled):
     """Texts that are tokenized and then packed into rows of equal length."""
     import datasets
 
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # otherwise five seconds at the end of each shuffled part
+
     def packed(rows):
         words = [word for row in rows["words"] for word in row]
         return {"words": [words[start : start + 5] for start in range(0, len(words) - 4, 5)]}

@@ -28,7 +28,7 @@ def test_everything_that_decides_the_result_is_part_of_a_runs_identity(project):
         "evaluate", "weights=first.safetensors", *start, env=usual, status=2
     )
     project.run("evaluate", "run", "from=8", "out=scores", env=usual)
-    assert "checkpoint: " in project.run("evaluate", "run", "from=5", "out=scores", env=usual, status=2)
+    assert "checkpoint: " in project.run("evaluate", "run", "from=4", "out=scores", env=usual, status=2)
     save_file(code.Net().state_dict(), project / "first.safetensors")
     assert "first.safetensors had another content" in project.run(*start, env=usual, status=2)
     text = (project / "run/config.yaml").read_text()
