@@ -30,6 +30,7 @@ def overrides(job, backend):
         *(f"train.batch_size={job['batch']}", f"train.steps={job['steps']}", f"train.workers={job['workers']}"),
         *([f"checkpoint.every_steps={job['save_every']}"] if "save_every" in job else []),
         *([f"log.every_steps={job['steps'] // 5}"] if job["steps"] < 250 and not job.get("whole") else []),
+        *(["task._target_=workloads.by_column"] if job.get("kind") == "table" else []),
         "out=run",
     ]
 
@@ -46,7 +47,7 @@ def command(name, job):
 
 def scratch():
     folder = tempfile.TemporaryDirectory(prefix="benchmark-")
-    for file in HERE.glob("w*.py"):
+    for file in HERE.glob("[wrs]*.py"):
         shutil.copy(file, folder.name)
     for group, text in {
         "model/probed": "_target_: workloads.model",

@@ -4,7 +4,9 @@ import json
 import os
 import shutil
 import statistics
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 from contenders import DEFAULTS, RIVALS, RUNNER, command, measure, scratch, timed
@@ -13,8 +15,8 @@ SMALL = {"model": {"inputs": 64, "width": 166, "depth": 2, "outputs": 10}, "batc
 WIDE = {"model": {"inputs": 2048, "width": 2048, "depth": 2, "outputs": 10}, "batch": 64, "steps": 60, "rate": 1e-4}
 GPT = {"model": {"vocabulary": 256, "context": 64, "width": 256, "depth": 4, "heads": 4}, "batch": 16, "steps": 30}
 LARGE_GPT = {
-    "model": {"vocabulary": 8192, "context": 512, "width": 768, "depth": 13, "heads": 12},
-    "batch": 16,
+    "model": {"vocabulary": 50304, "context": 1024, "width": 768, "depth": 12, "heads": 12},
+    "batch": 8,
     "steps": 30,
 }
 MODELS = {"small MLP": SMALL, "wide MLP": WIDE, "small GPT": GPT}
@@ -133,12 +135,18 @@ def questions(rounds):
     lines = {"import torch": [sys.executable, "-c", "import torch"]}
     lines |= {text: [*RUNNER, *text.split()] for text in ("--help", "--cfg job", "status outputs")}
     lines["status of 1,000 runs"] = [*RUNNER, "status", "many"]
+    lines |= {"report of 1,000 runs": [*RUNNER, "report", "many"], "verify": [*RUNNER, "verify"]}
     with scratch() as folder:
-        timed([*RUNNER, "debug=smoke", "device=cpu", "out=outputs/0"], folder)
+        timed([*RUNNER, "device=cpu", "out=outputs/0"], folder)
+        config = Path(folder, "outputs/0/config.yaml").read_text()
         for number in range(1000):
             shutil.copytree(
                 f"{folder}/outputs/0", f"{folder}/many/{number}", ignore=shutil.ignore_patterns("c*", "model*")
             )
+            own = config.replace("lr: 0.003", f"lr: {(1 + number // 5) / 1000}").replace(
+                "\nseed: 0", f"\nseed: {number % 5}"
+            )
+            Path(folder, f"many/{number}/config.yaml").write_text(own)
         taken = [{text: timed(line, folder) for text, line in lines.items()} for _ in range(2 * rounds + 1)]
     yield header("command", "seconds", "of import torch")
     for text in lines:
@@ -147,10 +155,135 @@ def questions(rounds):
 
 
 def datasets(rounds):
-    yield columns("ms a step, small MLP, Python dataset, 1 rank", ["plain"], ["gloo"])
-    for sample_us, workers in ((0, 0), (0, 2), (100, 0), (100, 2)):
-        job = SMALL | {"ranks": 1, "steps": 250, "sample_us": sample_us, "workers": workers}
-        yield compare(f"{sample_us} us a sample, {workers} workers", job, rounds, ["plain"], ["gloo"])
+    yield columns("ms a step, small MLP", ["plain"], ["gloo"])
+    kinds = {
+        "table": "Hugging Face table",
+        "batched": "`__getitems__`",
+        "python": "cheap Python dataset",
+        "jpeg": "JPEG",
+    }
+    for kind, title in kinds.items():
+        for ranks, workers in ((1, 0), (1, 1), (2, 0), (2, 1)):
+            job = SMALL | {"ranks": ranks, "steps": 50 if kind == "jpeg" else 250, "kind": kind, "workers": workers}
+            yield compare(f"{title}, {ranks} x {workers}", job, rounds, ["plain"], ["gloo"])
+
+
+def phases(rounds):
+    config = "model._target_=recipes.gan data.train._target_=recipes.ring optimizer.lr=1e-3 train.epochs=1 device=cpu"
+    for name in ("critic", "generator"):
+        config += f" phases.{name}.parameters='{name}.*' phases.{name}.task._target_=recipes.{name}_loss"
+    yield header("ms a step of a small GAN", "lightning", "runner, gloo", "ratio")
+    for ranks in (1, 2):
+        taken = [], []
+        lines = [sys.executable, "recipes.py", "gan", str(ranks)], [*RUNNER, *config.split(), f"gpus={ranks}"]
+        for times, line in [*zip(taken, lines, strict=True)] * rounds:
+            with scratch() as folder:
+                timed(line, folder)
+                times.append(json.loads(Path(folder, "report.json").read_text()))
+        ratio = statistics.median(taken[0]) / statistics.median(taken[1])
+        yield f"| {ranks} rank{'s' * (ranks > 1)} | {spread(taken[0])} | {spread(taken[1])} | {ratio:.2f}x |"
+
+
+def halving(rounds):
+    import recipes
+
+    config = f"""-m sweep.halving=3 device=cpu train.steps={recipes.GRID_STEPS} out=run eval.batch_size=1024
+        optimizer.lr={",".join(map(str, recipes.RATES))} model._target_=recipes.mlp model.inputs=32 model.outputs=10
+        model.width={",".join(map(str, recipes.WIDTHS))} model.depth={",".join(map(str, recipes.DEPTHS))}
+        data.train._target_=recipes.points +data.train.samples={recipes.GRID_STEPS * recipes.BATCH} +data.train.seed=1
+        data.val._target_=recipes.points +data.val.samples=1024 +data.val.seed=2"""
+    two = ["sh", "-c", '"$0" recipes.py grid 0 & "$0" recipes.py grid 1 && wait', sys.executable]
+    seconds, losses = ([], []), ([], [])
+    for _ in range(rounds):
+        with scratch() as folder:
+            seconds[0].append(timed(two, folder))
+            losses[0].append(json.loads(Path(folder, "report.json").read_text()))
+            seconds[1].append(timed([*RUNNER, *config.split()], folder))
+            results = [json.loads(file.read_text()) for file in Path(folder).glob("run/*/result.json")]
+            losses[1].append(next(each["metrics"]["val/loss"] for each in results if each["status"] == "completed"))
+    ratio = statistics.median(seconds[0]) / statistics.median(seconds[1])
+    yield header("a grid of 27", "Optuna's pruner with Lightning", "runner", "ratio")
+    yield f"| seconds to the best setting | {spread(seconds[0])} | {spread(seconds[1])} | {ratio:.2f}x |"
+    yield f"| its validation loss | {spread(losses[0])} | {spread(losses[1])} | |"
+
+
+def busy(rounds):
+    """The default job, alone and beside a process that spins on each core."""
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    yield header("seconds for the default job", "`threads=auto`", "`threads=1`", "ratio")
+    for title, count in (("idle machine", 0), ("busy machine", os.cpu_count())):
+        spinning = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+        taken = {"auto": [], "1": []}
+        for threads in [*taken] * rounds:
+            with scratch() as folder:
+                began = time.perf_counter()
+                subprocess.run(
+                    [*RUNNER, f"threads={threads}"], cwd=folder, env=environment, capture_output=True, check=True
+                )
+                taken[threads].append(time.perf_counter() - began)
+        for process in spinning:
+            process.kill()
+        ratio = statistics.median(taken["auto"]) / statistics.median(taken["1"])
+        yield f"| {title} | {spread(taken['auto'])} | {spread(taken['1'])} | {ratio:.2f} |"
+
+
+def scale(rounds):
+    yield header("CPU ranks", "file operations a second, all ranks", "seconds for the command")
+    for nodes, per_node in ((1, 4), (16, 4)):
+        job = f"nodes={nodes} gpus={per_node} device=cpu train.steps=60 eval.every_steps=999 out=run"
+        with scratch() as folder:
+            seconds = timed(
+                [*RUNNER, *job.split(), "hooks.count._target_=sources.FileOperations", "hooks.count.last=59"], folder
+            )
+            operations = sum(float(file.read_text()) for file in Path(folder).glob("operations-*"))
+        yield f"| {nodes} x {per_node} | {operations:.0f} | {seconds:.1f} |"
+
+
+def streams(rounds):
+    import pyarrow.parquet
+
+    job = "model._target_=torch.nn.Linear +model.in_features=1 +model.out_features=1 task=regression data.shards=4"
+    job += " data.train._target_=sources.stream data.collate._target_=sources.numbers train.batch_size=1000 device=cpu"
+    yield header("seconds to resume a Parquet stream for one step", "after 1,000 samples", "after 1,000,000")
+    with scratch() as folder:
+        for number in range(4):
+            pyarrow.parquet.write_table(pyarrow.table({"value": [0.5] * 300_000}), f"{folder}/{number}.parquet", 1000)
+        for title, shuffled in (("in order", False), ("with a shuffle buffer", True)):
+            seconds = []
+            for steps in (1, 1000):
+                out = f"run{shuffled}{steps}"
+                timed(
+                    [
+                        *RUNNER,
+                        *job.split(),
+                        f"+data.train.shuffled={shuffled}",
+                        f"train.steps={steps}",
+                        "gpus=2",
+                        f"out={out}",
+                    ],
+                    folder,
+                )
+                seconds.append(timed([*RUNNER, "resume", out, f"train.steps={steps + 1}", "gpus=1"], folder))
+            yield f"| {title} | {seconds[0]:.1f} | {seconds[1]:.1f} |"
+
+
+def pretrained(rounds):
+    """Needs the model gpt2, of 498 MB."""
+    from sources import memory_of
+
+    job = "model._target_=sources.gpt2 +model.lora=true data.train._target_=sources.tokens task=language_model"
+    job += " strategy=fsdp gpus=4 device=cpu train.steps=2 checkpoint.every_steps=1 out=run"
+    yield header("LoRA on gpt2, fsdp, 4 ranks", "peak MB on the node", "MB of a checkpoint", "MB of the adapter")
+    for title in ("strategy.meta=false", "strategy.meta=true"):
+        with scratch() as folder:
+            process, peak = subprocess.Popen([*RUNNER, *job.split(), title], cwd=folder, stdout=subprocess.DEVNULL), 0
+            while process.poll() is None:
+                peak = max(peak, memory_of(process))
+                time.sleep(0.1)
+            timed([*RUNNER, "export", "run", "format=hf", "to=adapter"], folder)
+            newest = sum(file.stat().st_size for file in max(Path(folder).glob("run/checkpoints/step-*")).iterdir())
+            adapter = Path(folder, "adapter/adapter_model.safetensors").stat().st_size
+        yield f"| `{title}` | {peak:.0f} | {newest / 1e6:.1f} | {adapter / 1e6:.1f} |"
 
 
 def growth(rounds):
@@ -181,6 +314,8 @@ def growth(rounds):
         for title, line in {
             "evaluate": "evaluate {}",
             "export": "export {}",
+            "predict": "predict {0} to={0}.jsonl",
+            "branch, one step": "branch {} from=10 train.steps=11 optimizer.lr=0.1",
             "resume, one step": "resume {} train.steps=11",
         }.items():
             seconds = [timed([*RUNNER, *line.format(f"run2-{size}").split()], folder) for size in range(2)]
@@ -194,14 +329,15 @@ def gpu(rounds):
     yield columns("ms a step, 1 GPU", RIVALS, ["nccl"])
     for title, job in {"small MLP": SMALL, "small GPT": GPT | {"steps": 300}}.items():
         yield compare(title, job | on_gpu, rounds, RIVALS, ["nccl"])
-    yield columns("ms a step, 1 GPU", ["plain"], ["nccl"])
+    yield columns("ms a step, 1 GPU", ["expert"], ["nccl"])
     for compiled in (False, True):
         job = LARGE_GPT | on_gpu | {"compile": compiled, "rate": 1e-4}
-        yield compare(f"100M GPT{', compiled' * compiled}", job, rounds, ["plain"], ["nccl"])
+        yield compare(f"124M GPT{', compiled' * compiled}", job, rounds, ["expert"], ["nccl"])
     if count > 1:
-        one, many = (measure("nccl", LARGE_GPT | on_gpu | {"ranks": n, "batch": 16 * n})["step_ms"] for n in (1, count))
-        yield f"\nScaling efficiency on {count} GPUs, 16 samples each: {one / many:.0%}"
+        one, many = (measure("nccl", LARGE_GPT | on_gpu | {"ranks": n, "batch": 8 * n})["step_ms"] for n in (1, count))
+        yield f"\nScaling efficiency on {count} GPUs, 8 samples each: {one / many:.0%}"
 
 
-ON_CPUS = [steps, single, sharded, commands, checkpoints, traffic, memory, questions, datasets, growth]
+ON_CPUS = [steps, single, sharded, commands, checkpoints, traffic, memory, questions, growth]
+ON_CPUS += [datasets, streams, pretrained, phases, halving, busy, scale]
 SECTIONS = {section.__name__: section for section in [*ON_CPUS, gpu]}

@@ -42,7 +42,7 @@ else:
     optimizer = torch.optim.AdamW(model.parameters(), **options)
 forward = torch.compile(model) if JOB["compile"] else model
 
-if tuned and hasattr(dataset.tensors, "index"):
+if tuned and hasattr(dataset, "tensors"):
     order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))[rank::ranks]
     batches = ([tensor.index_select(0, part) for tensor in dataset.tensors] for part in order.split(BATCH // ranks))
 else:
@@ -51,7 +51,8 @@ else:
         dataset, BATCH // ranks, sampler=sampler, num_workers=JOB["workers"], pin_memory=device.type == "cuda"
     )
 
-for step, (inputs, targets) in zip(range(1, STEPS + 1), batches, strict=False):
+for step, batch in zip(range(1, STEPS + 1), batches, strict=False):
+    inputs, targets = batch.values() if isinstance(batch, dict) else batch
     optimizer.zero_grad()
     loss = workloads.loss_of(forward(inputs.to(device, non_blocking=True)), targets.to(device, non_blocking=True))
     loss.backward()

@@ -3,6 +3,7 @@
 The zoo's two model files are loaded by path, so that the rivals do not pay for importing the runner's package.
 """
 
+import io
 import json
 import os
 import runpy
@@ -39,22 +40,57 @@ def data():
     else:
         points = torch.randn(samples, JOB["model"]["inputs"], generator=generator)
         tensors = TensorDataset(points, (points[:, :16] @ torch.randn(16, 10, generator=generator)).argmax(1))
-    return OneByOne(tensors, JOB["sample_us"]) if "sample_us" in JOB else tensors
+    if JOB.get("kind") == "table":
+        import datasets
+
+        columns = dict(zip(("inputs", "targets"), (tensor.numpy() for tensor in tensors.tensors), strict=True))
+        return datasets.Dataset.from_dict(columns).with_format("torch")
+    return {"python": OneByOne, "batched": Batched, "jpeg": Jpegs}.get(JOB.get("kind"), lambda same: same)(tensors)
+
+
+def by_column(model, batch):
+    return loss_of(model(batch["inputs"]), batch["targets"])
 
 
 class OneByOne(Dataset):
-    """A plain Python dataset, each of whose samples waits as if on a disk."""
+    """A plain Python dataset."""
 
-    def __init__(self, tensors, sample_us):
-        self.tensors, self.seconds = tensors, sample_us / 1e6
+    def __init__(self, rows):
+        self.rows = rows
 
     def __len__(self):
-        return len(self.tensors)
+        return len(self.rows)
 
     def __getitem__(self, index):
-        if self.seconds:
-            time.sleep(self.seconds)
-        return self.tensors[index]
+        return self.rows[index]
+
+
+class Batched(OneByOne):
+    """Each call waits, as if on a database."""
+
+    def __getitem__(self, index):
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices):
+        time.sleep(1e-4)
+        return [self.rows[index] for index in indices]
+
+
+class Jpegs(OneByOne):
+    """Decodes a picture, and crops and flips it at random."""
+
+    def __init__(self, rows):
+        from PIL import Image
+
+        self.rows, self.open = rows, Image.open
+        Image.effect_noise((160, 160), 40).convert("RGB").save(file := io.BytesIO(), "jpeg")
+        self.picture = file.getvalue()
+
+    def __getitem__(self, index):
+        left, top = torch.randint(32, (2,)).tolist()
+        crop = self.open(io.BytesIO(self.picture)).crop((left, top, left + 128, top + 128)).resize((8, 8)).convert("L")
+        pixels = torch.frombuffer(bytearray(crop.tobytes()), dtype=torch.uint8) / 255
+        return self.rows[index][0] + (pixels.flip(0) if torch.rand(()) < 0.5 else pixels), self.rows[index][1]
 
 
 def loss_of(logits, targets):

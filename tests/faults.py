@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
@@ -94,9 +95,18 @@ def kills(project, rounds, draw):
             return f"{done} of {rounds} kills were resumed to the unbroken run's result; {in_a_save} fell into a save"
 
 
+def trouble(project, folder, draw):
+    if (kind := draw.choice(["ESTALE", "ENOSPC", "tensorboard"])) == "tensorboard":
+        return shutil.rmtree(folder / "tensorboard", ignore_errors=True)
+    project.write(f"trouble-{kind}", "")
+    time.sleep(draw.uniform(0.05, 0.6))
+    (project / f"trouble-{kind}").unlink()
+
+
 def faults(project, rounds, draw):
-    """A rank raises, is killed, freezes or is signalled. The run must say so, and resume to the plain result."""
-    experiment = case(EXPERIMENT, task=lab("Faulty", delay=0.02), train={"steps": 60}, gpus=2)
+    """First there is trouble outside training, which must cost nothing. Then a rank raises, is killed, freezes or is
+    signalled. The run must say so, and resume to the plain result."""
+    experiment = case(EXPERIMENT, task=lab("Faulty", delay=0.02), train={"steps": 120}, gpus=2, imports=["flaky"])
     project.write("lab.py", (project / "lab.py").read_text() + RAISING)
     backends = ["gloo", "mpi"] if MPIEXEC and importable("mpi4py") else ["gloo"]
     plans = list(itertools.product(FAULTS, STRATEGIES, backends))
@@ -106,6 +116,8 @@ def faults(project, rounds, draw):
         beyond = last_step(folder)
         process = project.start(*arguments, f"strategy={strategy}", f"backend={backend}")
         under_way(folder, draw, beyond)
+        trouble(project, folder, draw)
+        under_way(folder, draw, last_step(folder))
         number, status, words = FAULTS[fault]
         rank, victim = draw.choice(sorted(rank_processes(project, folder).items()))
         psutil.Process(victim.pid).send_signal(number)
@@ -114,7 +126,7 @@ def faults(project, rounds, draw):
         assert result(folder)["status"] == ("interrupted" if fault == "signal" else "failed")
         project.assert_nothing_left()
         arguments = ["resume", folder]
-        if last_step(folder) > 40 or done == rounds:
+        if last_step(folder) > 60 or done == rounds:
             project.run(*arguments, "backend=gloo")
             assert_as_plain(folder, case(experiment, task=lab("classify")))
             arguments, folder = ["experiment=case", f"out=run{done}"], project / f"run{done}"

@@ -1,6 +1,8 @@
 """Each example, run as its header says, from a copy outside the checkout and on an installed wheel."""
 
+import itertools
 import os
+import pkgutil
 import runpy
 import shutil
 import subprocess
@@ -9,9 +11,9 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-from harness import ROOT, finish, importable, needs, reaches, result, runs_of, series, wait_for
+from harness import ROOT, finish, importable, needs, needs_libraries, reaches, result, runs_of, series, wait_for
 from safetensors.torch import load_file
-from sandbox import SLURM, needs_slurm, preempt, slurm
+from sandbox import SLURM, needs_slurm, preempt
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 pytestmark = pytest.mark.real_command
@@ -37,49 +39,50 @@ def enter(tmp_path_factory):
 
 
 @needs_slurm
-@needs("transformers", importable("transformers"))
-def test_finetune_is_preempted_and_resumed_as_zero1(on_slurm, enter):
-    project, steps = on_slurm, 8
+@needs_libraries("transformers", "peft", "datasets")
+def test_finetune_is_preempted_resumed_at_another_size_and_loaded_by_peft(on_slurm, enter, monkeypatch):
+    project, steps, name = on_slurm, 8, "distilbert/distilgpt2"
     example = enter(project, "finetune")
     try:
-        model = example["AutoModelForCausalLM"].from_pretrained(
-            "distilbert/distilgpt2", attn_pdrop=0, embd_pdrop=0, resid_pdrop=0
-        )
+        example["with_lora"](name, 8, 0.0)
     except OSError as error:
         pytest.skip(f"needs distilgpt2: {str(error)[:80]}")
-    project.write("book.txt", topics["assignment"][:3000])
-    job = [
-        "data.path=book.txt",
-        "vars.dropout=0.0",
-        "train.shuffle=false",
-        "train.batch_size=4",
-        f"train.steps={steps}",
-    ]
+    for number in range(4):
+        project.write(f"texts/{number}.txt", topics["assignment"][1200 * number : 1200 * (number + 1)])
+    job = ["data.files=texts/*.txt", "model.dropout=0.0", "train.batch_size=4", f"train.steps={steps}"]
     process = project.start(*job, *SLURM, "nodes=2", "device=cpu", "out=tuned")
     reaches(project / "tuned", 2)
-    slurm(project, "scontrol", "update", "PartitionName=main", "GraceTime=120")  # for a step and 1 GB, on CPUs
     preempt(project)
     wait_for(lambda: result(project / "tuned")["status"] == "queued")
     project.run("cancel", "tuned")
     finish(process, 143)
     saved = result(project / "tuned")["step"]
     assert 2 <= saved < steps
-    assert f"resuming after step {saved}" in project.run(
-        "resume", "tuned", "cluster=local", "strategy=zero1", "nodes=1", "gpus=3"
+    output = project.run("resume", "tuned", "cluster=local", "strategy=zero1", "nodes=1")
+    assert f"resuming after step {saved}" in output and "replaying" not in output
+    project.run("export", "tuned", "format=hf", "to=adapter")
+    newest = max((project / "tuned/checkpoints").glob("step-*"))
+    assert (
+        sum(file.stat().st_size for file in newest.iterdir())
+        < 2 * 3 * (project / "adapter/adapter_model.safetensors").stat().st_size
     )
 
-    texts, collate = example["lines"](project / "book.txt", "train"), example["Collate"]("distilbert/distilgpt2", 128)
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-5, weight_decay=0.01, fused=True), []
-    for step in range(steps):
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = model.train()(**collate(texts[4 * step : 4 * step + 4])).loss
+    monkeypatch.chdir(project.path)
+    torch.manual_seed(0)
+    model, collate = example["with_lora"](name, 8, 0.0).train(), example["Collate"](name)
+    parts = [example["lines"]("texts/*.txt", name, 128).shard(4, index) for index in range(4)]
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.01), []
+    scheduler = pkgutil.resolve_name("transformers.get_cosine_schedule_with_warmup")(optimizer, 2, steps)
+    for rows in itertools.islice(zip(*parts, strict=False), steps):
         optimizer.zero_grad()
-        loss.backward()
+        (loss := model(**(batch := collate(list(rows)))).loss).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+        scheduler.step()
         losses.append(loss.item())
-    assert [loss for _, loss in series(project / "tuned", "train/loss")] == pytest.approx(losses, rel=0.01)
-    assert "Assignment is" in project.run("finetune.py", "tuned", "Assignment is", command=[sys.executable])
+    assert [loss for _, loss in series(project / "tuned", "train/loss")] == pytest.approx(losses, abs=1e-3)
+    loaded = example["peft"].AutoPeftModelForCausalLM.from_pretrained(project / "adapter")
+    assert loaded(**batch).loss.item() == pytest.approx(model(**batch).loss.item(), abs=1e-3)
     shutil.rmtree(project / "tuned")
 
 

@@ -2,11 +2,21 @@
 
 import pytest
 import torch
-from cases import CASES, LONG, case, lab
-from harness import STRATEGIES, assert_as_plain, assert_identical, needs, needs_mpi, result, runs_of, series
+from cases import CASES, LONG, RECIPES, case, lab
+from harness import (
+    STRATEGIES,
+    assert_as_plain,
+    assert_identical,
+    assert_recipe_as_plain,
+    needs,
+    needs_mpi,
+    result,
+    runs_of,
+    series,
+)
 
 COUNT = torch.cuda.device_count()
-pytestmark = needs("a GPU", COUNT > 0)
+pytestmark = [needs("a GPU", COUNT > 0), pytest.mark.real_command]
 needs_two = needs("two GPUs", COUNT > 1)
 EVERY = f"strategy={','.join(STRATEGIES)}"
 ON_GPU = ["device=auto", f"gpus={min(COUNT, 4)}"]
@@ -62,10 +72,10 @@ def test_two_gloo_ranks_share_one_gpu(project):
         "device=auto",
         "gpus=[0,0]",
         "backend=gloo",
-        "strategy=ddp,zero1",
+        "strategy=ddp,zero1,fsdp",
         "out=sweep",
     )
-    assert_all_as_plain(project, CASES["awkward"], 2)
+    assert_all_as_plain(project, CASES["awkward"], 3)
 
 
 def test_resume_is_bit_for_bit(project):
@@ -114,3 +124,29 @@ def test_synchronised_batch_norm(project):
         "out=sweep",
     )
     assert_all_as_plain(project, experiment, 2)
+
+
+def test_phases_hooks_closures_and_whole_tensor_optimizers(project):
+    names = ["gan", "hooked", "lbfgs", "adafactor"]
+    for name in names:
+        project.define(RECIPES[name], name)
+    project.run("-m", f"experiment={','.join(names)}", *ON_GPU, "strategy=zero1,fsdp", "train.steps=5", "out=sweep")
+    project.run("resume", "sweep", "train.steps=10")
+    for (name, _), folder in runs_of(project / "sweep").items():
+        assert_recipe_as_plain(folder, RECIPES[name], tolerance=1e-3)
+
+
+def test_tf32_cuda_graphs_and_cudnn_timing(project):
+    project.run(
+        project.define(CLIPPED), *ON_GPU, "precision=tf32", "compile=reduce-overhead", "cudnn_benchmark=true", "out=run"
+    )
+    assert_as_plain(project / "run", CLIPPED, tolerance=2e-2)
+
+
+def test_verify_predict_and_runs_that_share_a_gpu(project):
+    project.run("verify", "experiment=gpt", "precision=bf16", "strategy=fsdp", *ON_GPU)
+    project.run(
+        "-m", project.define(CLIPPED), "device=auto", "gpus=1", "sweep.runs_per_gpu=2", "threads=1,2", "out=sweep"
+    )
+    assert_all_as_plain(project, CLIPPED, 2)
+    assert "19 rows" in project.run("predict", "sweep/0", "to=outputs.csv")

@@ -1,33 +1,47 @@
-"""Fine-tune a pretrained Hugging Face language model on the lines of a text file.
+"""Fine-tune a pretrained Hugging Face language model with LoRA, on a stream of text files.
 
-    pip install transformers
+    pip install transformers peft datasets
     cd examples/finetune
-    python -m runner data.path=book.txt gpus=2 out=tuned        # add device=cpu to rehearse, or cluster=slurm
-    python -m runner resume tuned strategy=zero1 gpus=3         # after a stop, on other hardware
-    python finetune.py tuned "Once upon a time"                 # load it back with transformers
+    python -m runner 'data.files=texts/*.txt' gpus=2 out=tuned  # add device=cpu to rehearse, or cluster=slurm
+    python -m runner resume tuned strategy=zero1 gpus=4         # after a stop, on other hardware
+    python -m runner export tuned format=hf to=adapter
+    python finetune.py adapter "Once upon a time"               # load it back with PEFT
 
-With no internet, vars.model can name a folder that `save_pretrained` wrote.
+There must be at least data.shards files. With no internet, vars.model can name a folder that `save_pretrained` wrote.
 """
 
+import glob
 import sys
-from pathlib import Path
 
-from safetensors.torch import load_file
+import datasets
+import peft
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-def lines(path, split):
-    every = [line for line in Path(path).read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-    return [line for number, line in enumerate(every) if (number % 10 == 0) == (split == "val")]
+def with_lora(name, rank, dropout):
+    model = AutoModelForCausalLM.from_pretrained(
+        name, use_cache=False, attn_pdrop=dropout, embd_pdrop=dropout, resid_pdrop=dropout
+    )
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, task_type="CAUSAL_LM", fan_in_fan_out=True))
+
+
+def lines(files, name, max_length):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    stream = datasets.IterableDataset.from_text(sorted(glob.glob(files))).filter(
+        lambda row: len(row["text"].split()) > 1
+    )
+    return stream.map(
+        lambda row: tokenizer(row["text"], truncation=True, max_length=max_length), remove_columns=["text"]
+    )
 
 
 class Collate:
-    def __init__(self, name, max_length):
-        self.tokenizer, self.max_length = AutoTokenizer.from_pretrained(name), max_length
+    def __init__(self, name):
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.tokenizer.pad_token = self.tokenizer.eos_token
 
-    def __call__(self, texts):
-        batch = self.tokenizer(texts, padding=True, truncation=True, max_length=self.max_length, return_tensors="pt")
+    def __call__(self, rows):
+        batch = self.tokenizer.pad(rows, return_tensors="pt")
         batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
         return batch
 
@@ -39,7 +53,6 @@ def task(model, batch):
 
 if __name__ == "__main__":
     folder, prompt = sys.argv[1:]
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    model.load_state_dict(load_file(f"{folder}/model.safetensors"))
-    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(model.peft_config["default"].base_model_name_or_path)
     print(tokenizer.decode(model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=20)[0]))

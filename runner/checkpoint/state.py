@@ -41,9 +41,11 @@ class Opaque:
     target: Any
 
     def state_dict(self) -> dict[str, Any]:
-        return {"state": [self.target.state_dict()]}
+        return {"state": [self.target.state_dict()], "class": type(self.target).__qualname__}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["class"] != type(self.target).__qualname__:  # another callback, or another task to evaluate with
+            return
         if isinstance(self.target, nn.Module):
             _fit_buffers(self.target, state["state"][0])
         self.target.load_state_dict(state["state"][0])

@@ -13,7 +13,7 @@ from runner.launch.dispatch import Dispatch
 from runner.runs.folder import Run, shown
 
 # The user's own overrides come later, and win.
-QUICKLY = ["hang_timeout_s=60", "verbose=true"]
+QUICKLY = ["hang_timeout_s=60", "verbose=true", "sweep.halving=null", "sweep.runs_per_gpu=1"]
 ON_SLURM = ["cluster.timeout_min=10", "cluster.max_num_timeout=0"]
 HINTS = {
     "hung": "Try another network.interface (the table of ranks shows the one in use), or another backend.",

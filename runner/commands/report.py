@@ -116,7 +116,12 @@ def _row(group: Group) -> dict[str, Any]:
         for name, pair in group.spreads.items()
         for kind, value in zip(("mean", "std"), pair, strict=True)
     }
-    return group.settings | {"runs": len(group.counted)} | spreads | {"status": group.status}
+    return (
+        group.settings
+        | {"runs": len(group.counted)}
+        | spreads
+        | {"status": group.status, "step": min(each["step"] for each in group.counted)}
+    )
 
 
 def _run_row(run: Run, result: Result, group: Group, root: Path) -> dict[str, Any]:

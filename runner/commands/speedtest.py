@@ -17,6 +17,7 @@ from runner.runs.topology import cores
 
 # The user's own overrides come later, and win. The first logged steps are the warm-up.
 SHORT = ["train.steps=100", "log.every_steps=10", "eval.every_steps=1000000000", "eval.batches=2"]
+SHORT += ["sweep.halving=null", "sweep.runs_per_gpu=1", "tracker=none"]
 COMPARED = ("strategy", "backend")
 
 

@@ -32,6 +32,7 @@ EVERY_TRIAL: dict[str, Any] = {
     "checkpoint.keep_every_steps": None,
     "cluster.wait": True,
     "sweep.runs_per_gpu": 1,
+    "sweep.halving": None,
     "compile": False,
     "tracker": {},
 }

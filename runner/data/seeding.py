@@ -87,7 +87,11 @@ class Insides:
             self.generators.append(item)
             return True
         kind = type(item)
-        stateful = hasattr(kind, "load_state_dict") and not isinstance(item, torch.nn.Module)
+        if str(kind.__module__).startswith("runner.") and not kind.__module__.startswith("runner.zoo"):
+            return False
+        stateful = (
+            hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict") and not isinstance(item, torch.nn.Module)
+        )
         self.with_epochs += [item] * hasattr(kind, "set_epoch")
         self.with_state += [item] * (stateful and not saved)
         if stateful and isinstance(item, torch.utils.data.IterableDataset) and not _is_the_users(kind):

@@ -33,6 +33,7 @@ class Sweep:
         self.varied = self._varied_keys(hydra_keys.as_typed(master, "task"))
         self.dispatch = Dispatch(output_folder(master, sweep=True), master.verbose is not False, summaries)
         self.folders: set[Path] = set()
+        self.secrets: dict[str, int] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.composer.loader, name)
@@ -69,12 +70,17 @@ class Sweep:
         self.folders.add(folder)
         plan = make_plan(composed, folder, [*self.shared, *overrides])
         values = dict(text.lstrip("+").partition("=")[::2] for text in overrides)
-        plan.about["varied"] = {key: masking.masked(values[key], key) for key in self.varied if key in values}
+        plan.about["varied"] = {key: self._shown(key, values[key]) for key in self.varied if key in values}
         if not self.is_grid:
             self._check_search(plan)
         if not plan.config.cluster.print_script:
             self.dispatch.prepare_for(plan)
         return plan
+
+    def _shown(self, key: str, value: str) -> str:
+        """Secrets are numbered, so that their runs can still be told apart."""
+        masked: str = masking.masked(value, key)
+        return value if masked == value else f"{masked}{self.secrets.setdefault(value, len(self.secrets))}"
 
     def _varied_keys(self, overrides: list[str]) -> list[str]:
         listed = [f"{key}={value}" for key, value in (self.settings.get("params") or {}).items()]

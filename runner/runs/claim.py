@@ -85,7 +85,7 @@ class Claims:
         same_length = not {*identity.differences(frozen, plan.frozen), *run.edited()} & {*identity.LENGTH_KEYS}
         if not same_length and (plan.config.train.steps or old["step"]) < old["step"]:
             raise Refused(f"train.steps={plan.config.train.steps}, but {shown(run.path)} is at step {old['step']}.")
-        done = old["status"] == "completed" and same_length
+        done = old["status"] == "completed" and same_length and frozen["tracker"] == plan.frozen["tracker"]
         if not done and (run.path / "model.safetensors").exists() and run.saved_step is None:
             start = f"weights={shown(run.path / 'model.safetensors')}"
             raise Refused(f"{shown(run.path)} has no checkpoint left to go on from. Start a new run with {start}")

@@ -28,7 +28,7 @@ from runner.training.hooks import EMA, Hooks
 from runner.training.metrics import Metrics
 from runner.training.phase import Forward, Phase
 from runner.training.schedulers import Scheduler
-from runner.training.sync import agree_on_start
+from runner.training.sync import Stop, agree_on_start
 
 
 class Experiment:
@@ -137,19 +137,22 @@ class Experiment:
         self._broadcast(self._buffers(in_training=False))
         moved = {name: each for optimizer in self.with_modes for name, each in optimizer.parameters.items()}
         swapped = [*moved.values(), *(self.ema.parameters.values() if self.ema else ())]
-        kept = [local(each).to("cpu", copy=True) for each in swapped]
+        kept, stop = [local(each).to("cpu", copy=True) for each in swapped], None
         for optimizer in self.with_modes:
             optimizer.set_mode(training=False)
         for name, average in self.ema.average.items() if self.ema else ():
             local(self.parameters[name]).copy_(local(average))
-        try:
-            with in_evaluation_mode(self.model, *self.task_modules.values()):
+        with in_evaluation_mode(self.model, *self.task_modules.values()):
+            try:
                 yield
-        finally:
-            for optimizer in self.with_modes:
-                optimizer.set_mode(training=True)
-            for parameter, values in zip(swapped, kept, strict=True):
-                local(parameter).copy_(values)
+            except Stop as error:  # any other ends this rank alone, which must then make no collective call
+                stop = error
+        for optimizer in self.with_modes:
+            optimizer.set_mode(training=True)
+        for parameter, values in zip(swapped, kept, strict=True):
+            local(parameter).copy_(values)
+        if stop:
+            raise stop
 
     def call_back(self, view: Callable[[nn.Module], Any]) -> None:
         if self.callbacks:

@@ -1,13 +1,13 @@
 """Code that runs on every rank around each update: the user's hooks, and the moving average."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from runner.data.seeding import seed_all, seed_of
+from runner.data.seeding import Insides, seed_all, seed_of
 from runner.distributed import devices
 from runner.distributed.context import Context
 from runner.strategies.base import Strategy, local
@@ -17,8 +17,9 @@ from runner.training.progress import Progress
 class Hooks:
     """A hook gets a model of whole tensors, unless it has `sharded = True`. Every rank must call each method."""
 
-    def __init__(self, hooks: Iterable[Any], context: Context, strategy: Strategy, progress: Progress) -> None:
+    def __init__(self, hooks: list[Any], context: Context, strategy: Strategy, progress: Progress) -> None:
         self.context, self.strategy, self.progress = context, strategy, progress
+        self.insides = Insides(hooks)
         self.before: list[tuple[Callable[[nn.Module], Any], bool]] = []
         self.after: list[tuple[Callable[[nn.Module], Any], bool]] = []
         for hook in hooks:
@@ -37,7 +38,10 @@ class Hooks:
 
     @torch.no_grad()
     def _call(self, hooks: list[tuple[Callable[[nn.Module], Any], bool]], when: str) -> None:
-        seed_all(seed_of(self.context.config.seed, when, self.progress.step), devices.generators(self.context.device))
+        seed_all(
+            seed := seed_of(self.context.config.seed, when, self.progress.step), devices.generators(self.context.device)
+        )
+        self.insides.seed(seed, and_global=False)
         for hook, sharded in hooks:
             with nullcontext() if sharded else self.strategy.unsharded():
                 hook(self.strategy.model)

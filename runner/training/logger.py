@@ -52,6 +52,7 @@ class Logger:
         self.unwritten: dict[str, bytearray] = {}
         self.fields: dict[str, Any] = {}  # for result.json
         self.lock, self.writing, self.news = threading.Lock(), threading.Lock(), threading.Event()
+        self.at_rung: dict[str, Any] = {}  # scores for result.json alone, which no checkpoint holds
         self.writer: Any = None
         self.began = time.monotonic()
         self.speed: float | None = None
@@ -97,14 +98,15 @@ class Logger:
             now = {
                 "step": progress.step,
                 "steps": progress.total_steps,
-                "metrics": for_json(progress.metrics),
+                "metrics": for_json(progress.metrics | self.at_rung),
                 "best": best,
             }
             with self.lock:
                 self.fields |= now | fields
             self.news.set()
 
-    def note_rung(self, value: float | None) -> None:
+    def note_rung(self, value: float | None, scores: dict[str, Any]) -> None:
+        self.at_rung = scores
         if self.is_on:
             result = retrying(self.run.result)
             self.update(rungs=result.get("rungs", {}) | {str(result["pause"]["divisor"]): value})

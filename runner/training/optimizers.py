@@ -46,8 +46,7 @@ def build(key: str, node: Node, parameters: Parameters, context: Context, strate
     ):
         raise Refused(f"{key}.groups must look like {{head: {{match: 'head.*', lr: 0.1}}}}.")
     left, nodes, groups = dict(parameters), {key: arguments}, dict[str, list[Group]]({key: []})
-    options: Node
-    for label, options in (named | {"": {}}).items():
+    for label, options in dict[str, Node](named, **{"": {}}).items():
         members = [
             n for n in matching(left, options.get("match", "*")) if options.get("ndim", left[n].ndim) == left[n].ndim
         ]

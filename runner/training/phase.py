@@ -33,9 +33,10 @@ class Forward:
     """A forward pass of one micro-batch: in training, evaluation or prediction."""
 
     def __init__(self, context: Context, strategy: Strategy, task: Any) -> None:
-        """`task` is the user's own object, which may keep generators."""
+        """`task` is the user's own object. Like the model, it may keep generators."""
         self.context, self.strategy = context, strategy
-        self.insides, self.generators = Insides(task), devices.generators(context.device)
+        self.insides, self.generators = Insides((task, strategy.model)), devices.generators(context.device)
+        self.replays_graphs = context.config.compile in ("reduce-overhead", "max-autotune")
         self.count_stays = hasattr(getattr(task, "func", task), "defined_when_empty")
 
     def __call__(self, function: Task, batch: Batch, micro_batch: MicroBatch, seed: int) -> Any:
@@ -44,10 +45,13 @@ class Forward:
         data = trees.to_device(micro_batch.data, context.device)
         seed_all(seed, self.generators)
         self.insides.seed(seed, and_global=False)
+        if self.replays_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(context.device.type, dtype) if dtype else nullcontext():
             returned = self.strategy.forward(function, data)
         context.heartbeat.tick()
-        return returned
+        # The next replay of a CUDA graph writes over its outputs.
+        return trees.map_tensors(Tensor.clone, returned) if self.replays_graphs else returned
 
 
 @dataclass
@@ -126,6 +130,9 @@ class Phase:
             weight = output.count * (self.scaler.scale / expected)
             self.strategy.backward(output.loss, weight, self.parameters, last=micro_batch is batch.micro_batches[-1])
             self.context.heartbeat.tick()
+            if self.forward.replays_graphs and micro_batch is not batch.micro_batches[-1]:
+                for parameter in self.parameters.values():
+                    parameter.grad = None if parameter.grad is None else parameter.grad.clone()
             count = count + output.count
             outputs.append(output.means)
         total = self.strategy.reduce_gradients(self.parameters, count)

@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 import traceback
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,8 @@ class WandB:
             "disable_git": True,
             "save_code": False,
         }
-        self.run = wandb.init(**given | {"resume": "allow", "settings": wandb.Settings(**settings)} | options)
+        given |= {"resume": "allow", "settings": wandb.Settings(**settings)}
+        self.run = wandb.init(**given | options)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self.run.log(metrics, step=step)
@@ -114,7 +116,8 @@ class Sender:
     """What was sent is noted by step and name, not by line: a run that goes back to a checkpoint logs steps again."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.note = run, run.path / "tracker" / "sent.json"
+        destination = zlib.crc32(repr(run.config()["tracker"]).encode())  # another one has been sent nothing yet
+        self.run, self.note = run, run.path / "tracker" / f"sent-{destination:08x}.json"
         self.tracker: Any = None
         self.sent = read_json(self.note) or {"step": -1, "names": []}
         self.offset, self.last_line = 0, b""

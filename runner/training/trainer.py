@@ -175,7 +175,7 @@ class Trainer:
                     scores = (
                         scores | metrics.means(self.metrics.since_evaluation) | self.experiment.evaluator.score("val")
                     )
-            self.logger.note_rung(self.objective(scores))
+            self.logger.note_rung(self.objective(scores), scores)
             raise Stop(Ending("paused"))
 
     # Checkpoints

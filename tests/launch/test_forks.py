@@ -24,3 +24,10 @@ def test_variables_that_imports_set_come_before_torchs_import(project):
     check = "'torch' not in sys.modules or sys.modules['torch']._dynamo.config.disable"
     project.write("site_setup.py", f"import os, sys\nassert {check}\nos.environ['TORCH_COMPILE_DISABLE'] = '1'\n")
     assert "completed" in project.run("imports=[site_setup]", "debug=smoke", "device=cpu")
+
+
+def test_env_is_set_before_torch_is_imported(project):
+    project.write(
+        "asking.py", "import lab, torch\ndef model():\n    assert torch._dynamo.config.disable\n    return lab.Net()\n"
+    )
+    project.run(project.define(case()), "model._target_=asking.model", "env.TORCH_COMPILE_DISABLE=1", "gpus=2")

@@ -1,5 +1,7 @@
 """The script, which needs no SLURM to print."""
 
+import re
+
 import pytest
 
 STYLES = {
@@ -42,3 +44,17 @@ def test_one_array_for_each_shape_and_a_late_warning_for_a_short_job(project):
     scripts = project.run("-m", *arguments, "nodes=1,2", "seed=0,1,2")
     assert scripts.count("#!/bin/bash") == scripts.count("--array=0-2%2\n") == scripts.count("B:USR2@30\n") == 2
     assert "--gres" not in scripts and not (project / "outputs").exists()
+
+
+def test_cpus_and_memory_are_the_sites_unless_asked_for(project):
+    script = project.run(
+        "cluster=slurm", "cluster.print_script=true", "+cluster.additional_parameters.mem=0", "backend=mpi"
+    )
+    assert "cpus-per-task" not in script and "#SBATCH --mem=0\n" in script and "--mpi" not in script
+    script = project.run(
+        "cluster=slurm", "cluster.print_script=true", "cluster.gpu_flag=gpus-per-task", "cluster.python=[box,python]"
+    )
+    assert re.search(r"\n# srun .*--gpu-bind=none box python -P -m runner.worker ", script)
+    assert "--gpus-per-node=4\n" in project.run(
+        "cluster=slurm", "cluster.print_script=true", "cluster.gpu_flag=gpus", "topology=2x4"
+    )

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 
 import pytest
 from cases import CASES, LONG, case, lab
@@ -202,3 +204,44 @@ def test_optuna(project):
     project.run("-m", project.define(QUICK), *SLURM, *search, "out=sweep")
     best = min(result(folder)["best"]["value"] for folder in runs_of(project / "sweep").values())
     assert f"best_value: {best}" in (project / "sweep/optimization_results.yaml").read_text()
+
+
+def test_ranks_start_through_a_container_command_and_outlast_a_controller_that_is_down(project):
+    """The container is a mount namespace, in which alone the dataset's file exists."""
+    project.write("inside/secret", "")
+    project.write("box", '#!/bin/sh\nmount --bind inside "$PWD/empty" && exec "$@"\n')
+    project.write(
+        "needy.py",
+        "import lab\ndef task(model, batch, slow=lab.Faulty(delay=0.05)):\n    open('empty/secret').close()\n    return slow(model, batch)\n",
+    )
+    real = shutil.which("scontrol", path=project.environment["PATH"])
+    project.write(
+        "bin/scontrol",
+        f'#!/bin/sh\nrm down 2>/dev/null && echo "Unable to contact slurm controller" >&2 && exit 1\nexec {real} "$@"\n'.replace(
+            "rm down", '[ "$1" = requeue ] && rm down'
+        ),
+    )
+    (project / "empty").mkdir()
+    for name in ("box", "bin/scontrol"):
+        (project / name).chmod(0o755)
+    project.environment["PATH"] = f"{project / 'bin'}:{project.environment['PATH']}"
+    project.write("down", "")
+    wrapper = f"cluster.python=[unshare,'--mount',./box,'{sys.executable}']"
+    process = project.start(
+        project.define(SLOW), *SLURM, "nodes=1", "task._target_=needy.task", "~task.delay", wrapper, "out=run"
+    )
+    reaches(project / "run", 3)
+    slurm(project, "scancel", "--batch", "--signal=USR2", job_of(project / "run"))
+    hurry(project, job_of(project / "run"))
+    assert "resuming after step" in finish(process) and not (project / "down").exists()
+    assert_as_plain(project / "run", AS_SLOW)
+
+
+def test_a_command_typed_into_srun_pty_with_several_tasks_starts_its_own_ranks(project):
+    terminal, other_end = os.openpty()
+    os.write(terminal, f"{shlex.join(RUNNER)} {project.define(QUICK)} verbose=false out=run; exit\n".encode())
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), other_end)
+    subprocess.run(
+        ["srun", "-n2", "--pty", "bash", "--norc"], cwd=project.path, env=project.environment, timeout=90, **streams
+    )
+    assert result(project / "run")["hardware"]["size"] == 1

@@ -1,27 +1,18 @@
 defaults:
   - runner_base
   - override strategy: fsdp
-  - override model: null
-  - override data: null
   - _self_
 
 vars:
   model: distilbert/distilgpt2
-  dropout: 0.1
-model:
-  _target_: transformers.AutoModelForCausalLM.from_pretrained
-  pretrained_model_name_or_path: ${vars.model}
-  use_cache: false
-  attn_pdrop: ${vars.dropout}
-  embd_pdrop: ${vars.dropout}
-  resid_pdrop: ${vars.dropout}
+model: {_target_: finetune.with_lora, name: "${vars.model}", rank: 8, dropout: 0.1}
 data:
-  path: ???
-  train: {_target_: finetune.lines, path: "${data.path}", split: train}
-  val: {_target_: finetune.lines, path: "${data.path}", split: val}
-  collate: {_target_: finetune.Collate, name: "${vars.model}", max_length: 128}
+  files: ???
+  shards: 4
+  train: {_target_: finetune.lines, files: "${data.files}", name: "${vars.model}", max_length: 128}
+  collate: {_target_: finetune.Collate, name: "${vars.model}"}
 task: {_target_: finetune.task}
-optimizer: {lr: 5e-5}
-precision: bf16
-train: {batch_size: 8, epochs: 1, clip_norm: 1.0}
+optimizer: {lr: 1e-3}
+scheduler: {_target_: transformers.get_cosine_schedule_with_warmup, num_warmup_steps: 2}
+train: {batch_size: 8, steps: 200, clip_norm: 1.0}
 log: {every_steps: 1}

@@ -1,7 +1,5 @@
 defaults:
   - runner_base
-  - override model: null
-  - override data: null
   - override scheduler: plateau
   - _self_
 

@@ -1,7 +1,5 @@
 defaults:
   - runner_base
-  - override model: null
-  - override data: null
   - _self_
 
 model: {_target_: reinforcement.policy}
