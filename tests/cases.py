@@ -105,6 +105,12 @@ RECIPES = {
     "sharp": recipe(optimizer=own("Sharp", lr=0.1)),
     "hooked": recipe(model=own("Pair"), task=own("distil"), hooks={"follow": own("Follow")}, ema={"decay": 0.8}),
     "writing": recipe(model=own("Pair"), task=own("distil_and_follow")),
+    "pruned": recipe(
+        model=own("Pruned"),
+        hooks={"regrow": own("Regrow")},
+        activation_checkpointing=True,
+        checkpoint={"every_steps": 2},
+    ),
     "tempered": recipe(model=own("Caching"), task=own("Tempered"), ema={"decay": 0.5}),
 }
 OTHERS_OPTIMIZERS = {

@@ -177,12 +177,7 @@ def test_muon_trains_the_matrices_of_the_blocks_and_adamw_the_rest(project):
         assert (weights[name] - last).norm() < 0.25 * (last - first[name]).norm(), name
 
 
-BLAMES_THE_LOSS = pytest.mark.xfail(
-    reason="verify takes Muon's bf16 rounding for a loss that is not a mean", strict=False
-)
-
-
-@pytest.mark.parametrize("name", ["wgan", "pinn", "diffusion", pytest.param("muon", marks=BLAMES_THE_LOSS)])
+@pytest.mark.parametrize("name", ["wgan", "pinn", "diffusion", "muon"])
 def test_verify_finds_no_difference(project, name):
     install(project, name)
     project.run("verify", *SHORT[name], "device=cpu", "gpus=2", "strategy=zero1")

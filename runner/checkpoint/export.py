@@ -102,6 +102,14 @@ def to_hugging_face(checkpoint: Checkpoint, model: nn.Module, target: Path) -> N
                     tensor.data = state[name]  # the same object, so that tied weights stay tied
         saver: Any = savers[0]
         saver.save_pretrained(draft, max_shard_size=SHARD)
+        saved = sum(
+            each.numel() for file in draft.rglob("*.safetensors") for each in safetensors.torch.load_file(file).values()
+        )
+        if saved < sum(each.numel() for each in model.parameters() if each.requires_grad):
+            raise Refused(
+                "save_pretrained leaves out some of the weights that were trained. With PEFT, name their modules "
+                "in modules_to_save. This run's weights are whole in its safetensors file: export it without format=hf."
+            )
         draft.rename(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

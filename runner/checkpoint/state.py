@@ -6,7 +6,8 @@ A component has PyTorch's `state_dict` and `load_state_dict`. The tensors among 
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.stateful import Stateful
 
 from runner.checkpoint.folders import STATE, Checkpoint
+from runner.data import trees
 from runner.errors import Failure
 from runner.runs import migrations
 
@@ -34,27 +36,59 @@ class Exclusive:
     value: Any
 
 
-@dataclass
+class Constants:
+    """Which of a component's values are still as it was built. They are settings in truth, such as a loss's weights.
+
+    So where a key of the component is changed, as in a branch, the saved ones must not replace the new ones.
+    """
+
+    def __init__(self, values: Any) -> None:
+        self.first = self._checksums(values)
+
+    def among(self, values: Any) -> list[Any]:
+        return [key for key, checksum in self._checksums(values).items() if checksum == self.first.get(key)]
+
+    def _checksums(self, values: Any) -> dict[Any, int]:
+        items = values.items() if isinstance(values, dict) else ()
+        return {key: trees.checksum(value) for key, value in items if isinstance(value, Tensor | int | float | str)}
+
+
 class Opaque:
     """A user's object. Its state is rank 0's, and is pickled whole."""
 
-    target: Any
+    def __init__(self, target: Any) -> None:
+        self.target, self.constants = target, Constants(None)
+        with suppress(AttributeError):  # it has no state before its first call
+            self.constants = Constants(self._settings(target.state_dict()))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"state": [self.target.state_dict()], "class": type(self.target).__qualname__}
+        state = self.target.state_dict()
+        return {
+            "state": [state],
+            "class": type(self.target).__qualname__,
+            "/constants": self.constants.among(self._settings(state)),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["class"] != type(self.target).__qualname__:  # another callback, or another task to evaluate with
             return
+        (saved,) = state["state"]
+        if state.get("/changed") and state["/constants"]:
+            saved |= {key: value for key, value in self.target.state_dict().items() if key in state["/constants"]}
         if isinstance(self.target, nn.Module):
-            _fit_buffers(self.target, state["state"][0])
-        self.target.load_state_dict(state["state"][0])
+            _fit_buffers(self.target, saved)
+        self.target.load_state_dict(saved)
+
+    def _settings(self, state: Any) -> Any:
+        parameters = dict(self.target.named_parameters()) if isinstance(self.target, nn.Module) else {}
+        return {key: value for key, value in state.items() if key not in parameters} if parameters else state
 
 
 @dataclass
 class ModelState:
     model: nn.Module
     rank: int = 0
+    constants: Constants = field(default_factory=lambda: Constants(None))
 
     def entries(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The state dict with each tied tensor once, and for each name left out, the name that stands for it."""
@@ -72,7 +106,8 @@ class ModelState:
         buffers = {
             name: Exclusive(value) for name, value in entries.items() if name not in parameters and not self.rank
         }
-        return parameters | buffers | {"/aliases": aliases}
+        constants = self.constants.among({name: each.value for name, each in buffers.items()})
+        return parameters | buffers | {"/aliases": aliases, "/constants": constants}
 
     def destinations(self, stored: dict[str, Any]) -> dict[str, Any]:
         """Parameters are read in place, so that each rank reads just its own part."""
@@ -90,7 +125,9 @@ class ModelState:
         return stored | {name: value.detach() for name, value in own.items() if isinstance(value, nn.Parameter)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        aliases = state.pop("/aliases")
+        aliases, constants = state.pop("/aliases"), state.pop("/constants", [])
+        if state.pop("/changed", False):
+            state |= {name: value for name, value in self.model.state_dict().items() if name in constants}
         state |= {alias: state[name] for alias, name in aliases.items()}
         _fit_buffers(self.model, state)
         self.model.load_state_dict(state)

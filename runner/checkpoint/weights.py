@@ -50,8 +50,14 @@ def load_into(model: nn.Module, weights: str, skip: list[str]) -> None:
                 else f"not in the file, which has {', '.join(list(source)[:4])}, ..."
             )
             advice = f"To keep the model's own: 'weights_skip=[\"{name}\"]'"
+            if not key and Path(weights, "config.json").exists():
+                advice += ". If transformers has renamed it in saving, build the model with from_pretrained instead."
             raise Refused(f"weights: {weights} does not fit the model: {name} is {shape}, but {there}\n{advice}")
-        local(entries[name]).copy_(source[key][1]()[rows(entries[name])])
+        own = rows(entries[name])
+        values, *again = (source[prefix + each][1]()[own] for each in names if prefix + each in source)
+        if not all(torch.equal(values, each) for each in again):
+            raise Refused(f"weights: the model ties {' and '.join(names)}, but in {weights} they differ.")
+        local(entries[name]).copy_(values)
     inside = [key.removeprefix(prefix) for key in source if key.startswith(prefix)]
     if extra := [key for key in inside if key not in entries and key not in aliases and not skipped(key)]:
         advice = "To pass over them, name them in weights_skip."

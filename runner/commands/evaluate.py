@@ -59,5 +59,9 @@ def plan_for(command: str, arguments: list[str], parent: str) -> tuple[Plan, Pat
     for key, line in identity.differences(values, plan.frozen).items():
         if identity.under(key, ("optimizer", "scheduler", "weights", "ema", "hooks", *identity.LENGTH_KEYS)):
             raise Refused(f"{line} has no effect on `{command}` of a run.")
-    plan.about |= {"command": command, "checkpoint": checkpoint}
+    plan.about |= {
+        "command": command,
+        "checkpoint": checkpoint,
+        "changed": list(identity.differences(values, plan.frozen)),
+    }
     return plan, snapshot

@@ -12,6 +12,7 @@ from typing import Any
 from runner.commands.arguments import take
 from runner.config import identity, masking
 from runner.config.frozen import flatten
+from runner.config.schema import LOGGING, free_keys
 from runner.config.typed import as_number
 from runner.errors import Refused
 from runner.launch import summary
@@ -93,7 +94,9 @@ def _settings(runs: list[Run], over: list[str]) -> list[dict[str, Any]]:
     else:
         configs = [flatten(masking.masked(run.config())) for run in runs]
         first: dict[str, dict[str, Any]] = {}
-        follows_over = {"out"}  # and keys that refer to `over`, which differ among runs that are otherwise one
+        follows_over = set(
+            free_keys(LOGGING)
+        )  # and keys that refer to `over`, which differ among runs that are otherwise one
         for run, each, config in zip(runs, varied, configs, strict=True):
             label = repr((run.code().parent, {key: value for key, value in (each or {}).items() if key not in over}))
             follows_over |= {key for key in config if first.setdefault(label, config).get(key) != config[key]}

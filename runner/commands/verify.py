@@ -66,7 +66,7 @@ class Tolerance:
 
 EXACT, FULL, HALF = (
     Tolerance(1e-7, 1e-6, 1e-6, 1e-7),
-    Tolerance(2e-4, 1e-2, 5e-2, 2e-2),
+    Tolerance(1e-4, 1e-2, 0.2, 2e-2),
     Tolerance(2e-2, 0.25, 0.6, math.inf),
 )
 

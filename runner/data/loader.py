@@ -2,9 +2,9 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 from runner.data import trees
 from runner.data.batches import Batch, MicroBatch, cut
 from runner.data.order import Order
-from runner.data.seeding import Insides, seed_of
+from runner.data.seeding import GLOBAL_GENERATORS, Insides, next_draws, seed_of
 from runner.distributed import devices
 from runner.distributed.context import Context
 from runner.errors import Failure
@@ -31,6 +31,15 @@ class Cursor:
     epoch: int = 0
     index: int = 0
     position: Any = None
+
+
+@dataclass
+class Shortcut:
+    """A way to read that does not seed every generator for each sample, which takes longer than many a sample."""
+
+    read: Callable[[list[Any], Iterable[int]], Any]  # of the indices and their seeds
+    seeded: set[Any] = field(default_factory=set)  # the generators that it does seed
+    collates: bool = False
 
 
 class Loader:
@@ -87,8 +96,8 @@ class IndexLoader(Loader):
         self.length = len(self.dataset) if hasattr(self.dataset, "__len__") else None
         self.insides, self.epoch = Insides(self.dataset), -1
         self.rows = None if self.collate_fn else _row_reader(self.dataset)
-        self.quick: Reader | None = None  # reads without a seed for each sample
-        self.quick_collates = self.tried = False
+        self.shortcut: Shortcut | None = None
+        self.tried = False
 
     def batches_per_epoch(self) -> int:
         return self.order.batches_per_epoch()
@@ -125,57 +134,58 @@ class IndexLoader(Loader):
         return batch
 
     def _read(self, batch: Batch, micro_batch: MicroBatch, indices: Any) -> Any:
-        """A seed for each sample makes augmentation the same on any topology. Data that draws nothing needs none."""
+        """A seed for each sample makes augmentation the same on any topology. What is not drawn from needs none."""
         indices = indices.tolist() if isinstance(indices, numpy.ndarray) else indices
         first = batch.offset + micro_batch.start
         self.context.heartbeat.tick()
-        if self.quick:
-            # Seeded by the whole batch, for a dataset that draws now and then and puts the generators back.
-            read, drew = self._watched(
-                partial(self.quick, indices), seed_of(self.seed, self.name, batch.epoch, "batch", batch.index)
-            )
-            if not drew:
-                return read if self.quick_collates else self.collate(read, batch.epoch, first)
-            self.quick = None
         # By position, not by index: a sample that is drawn twice is augmented in two ways.
-        seeds = [seed_of(self.seed, self.name, batch.epoch, first + number) for number in range(len(indices))]
+        seeds = (seed_of(self.seed, self.name, batch.epoch, first + number) for number in range(len(indices)))
         if not self.tried:
             self.tried = True
-            return self._read_first(indices, seeds, partial(self._collate_a_copy, batch.epoch, first))
-        samples = []
-        for index, seed in zip(indices, seeds, strict=True):
-            self.insides.seed(seed)
-            samples.append(self.dataset[index])
-        return self.collate(samples, batch.epoch, first)
+            return self._read_first(indices, list(seeds), partial(self._collate_a_copy, batch.epoch, first))
+        if self.shortcut:
+            # Seeded by the whole batch, for a dataset that draws now and then and puts the generators back.
+            of_batch = seed_of(self.seed, self.name, batch.epoch, "batch", batch.index)
+            read, moved = self._watched(partial(self.shortcut.read, indices, seeds), of_batch)
+            if moved <= self.shortcut.seeded:
+                return read if self.shortcut.collates else self.collate(read, batch.epoch, first)
+            self.shortcut = None
+            return self._read(batch, micro_batch, indices)
+        return self.collate(self._one_by_one(self.insides.seed, indices, seeds), batch.epoch, first)
+
+    def _one_by_one(self, seed: Callable[[int], object], indices: list[Any], seeds: Iterable[int]) -> list[Any]:
+        return [(seed(each), self.dataset[index])[1] for index, each in zip(indices, seeds, strict=True)]
 
     def _read_first(self, indices: list[Any], seeds: list[int], collate: Reader) -> Any:
         """Read sample by sample, and look for a quicker way that gives the same under another seed."""
-        dataset = self.dataset
-        fetch = getattr(dataset, "__getitems__", None)
-        one = partial(type(dataset).__getitem__, dataset)
-        read = [self._watched(partial(one, indices[0]), seeds[0])]
-        if self.insides.search():  # it has made a generator at first use
-            read.clear()
-        read += [
-            self._watched(partial(one, i), seed) for i, seed in list(zip(indices, seeds, strict=True))[len(read) :]
-        ]
-        samples = [sample for sample, _ in read]
-        if any(drew for _, drew in read):
-            return collate(samples)
-        loop: Reader = lambda indices: [dataset[index] for index in indices]  # noqa: E731
+        dataset, fetch = self.dataset, getattr(self.dataset, "__getitems__", None)
+        reads = [(partial(dataset.__getitem__, index), seed) for index, seed in zip(indices, seeds, strict=True)]
+        first = self._watched(*reads[0])
+        made_a_generator = self.insides.search()
+        samples, moves = zip(
+            self._watched(*reads[0]) if made_a_generator else first,
+            *itertools.starmap(self._watched, reads[1:]),
+            strict=True,
+        )
+        moved = set().union(*moves)
         try:
-            wanted = collate(samples)
+            wanted = collate(list(samples))
         except RuntimeError:
-            if not fetch:
+            if moved or not fetch:
                 raise
-            self.quick = fetch  # whose samples fit together, as when a table pads them to the longest
+            self.shortcut = Shortcut(lambda indices, _: fetch(indices))  # as when a table pads to the longest
             return collate(fetch(indices))
-        is_table = fetch and hasattr(dataset, "column_names") and not self.collate_fn
-        for quick, collates in [(one, True)] * bool(is_table) + [(each, False) for each in (fetch, loop) if each]:
+        ways = [Shortcut(partial(self._one_by_one, torch.default_generator.manual_seed), {torch.default_generator})]
+        if not moved:
+            is_table = fetch and hasattr(dataset, "column_names") and not self.collate_fn
+            ways = [Shortcut(lambda indices, _: dataset[indices], collates=True)] if is_table else []
+            ways += [Shortcut(lambda indices, _: fetch(indices))] if fetch else []
+            ways += [Shortcut(lambda indices, _: [dataset[index] for index in indices])]
+        for way in (each for each in ways if moved <= each.seeded):
             with suppress(Exception):  # then it is no way
-                again, drew = self._watched(partial(quick, indices), seeds[0] ^ 1)
-                if not drew and trees.identical(again if collates else collate(again), wanted):
-                    self.quick, self.quick_collates = quick, collates
+                again, moved_again = self._watched(partial(way.read, indices, seeds), seeds[0] ^ 1)
+                if moved_again <= way.seeded and trees.identical(again if way.collates else collate(again), wanted):
+                    self.shortcut = way
                     break
         return wanted
 
@@ -183,12 +193,14 @@ class IndexLoader(Loader):
         """Collators may take keys out of their samples."""
         return self.collate(trees.map_tensors(lambda tensor: tensor, samples), epoch, first)
 
-    def _watched(self, read: Callable[[], Any], seed: int) -> tuple[Any, bool]:
-        """What `read` gives, and whether it drew from a generator."""
+    def _watched(self, read: Callable[[], Any], seed: int) -> tuple[Any, set[Any]]:
+        """What `read` gives, and the generators that it drew from."""
+        generators = (*GLOBAL_GENERATORS, *self.insides.generators)
         self.insides.seed(seed)
-        unmoved = self.insides.next_draws()
+        unmoved = next_draws(generators)
         self.insides.seed(seed)
-        return read(), self.insides.next_draws() != unmoved
+        returned, draws = read(), zip(generators, unmoved, next_draws(generators), strict=True)
+        return returned, {generator for generator, before, after in draws if before != after}
 
 
 class Deferred(IterableDataset[Any]):

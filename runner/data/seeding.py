@@ -69,9 +69,6 @@ class Insides:
             else:
                 (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(own)
 
-    def next_draws(self) -> list[float]:
-        return next_draws((*GLOBAL_GENERATORS, *self.generators))
-
     def set_epoch(self, epoch: int) -> None:
         for part in reversed(self.with_epochs):  # a wrapper that passes it on has the last word
             part.set_epoch(epoch)

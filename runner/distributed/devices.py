@@ -26,7 +26,8 @@ def take(config: Config, topology: Topology, place: Rank) -> torch.device:
     # Gloo's network thread spins on a lock that the thread it has just preempted holds. As a batch process,
     # whose new threads inherit the policy, it preempts nobody: a small all-reduce takes a fifth of the time.
     with suppress(OSError):  # some sandboxes do not allow it
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        if place.size > 1:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from runner.distributed.context import Context
 
 LARGE_MODEL = 25_000_000  # parameters, from which memory counts for more than speed
+FINGERPRINTED_AT_ONCE = 1 << 22  # numbers
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Number = float | Tensor  # on a GPU it stays a tensor, since reading it would wait for the device
 Parameters = dict[str, nn.Parameter]  # a phase's, by name: the same dict in every step
@@ -134,19 +135,35 @@ def norm(tensors: list[Tensor], device: torch.device) -> Tensor:
     return nn.utils.get_total_norm(dense).double() if dense else torch.zeros((), dtype=torch.float64, device=device)
 
 
+def bit_sum(tensor: Tensor) -> Tensor:
+    """Quick, and equal for equal tensors. It does not see numbers change places."""
+    words = _words(tensor)
+    return words.sum(dtype=words.dtype).long()
+
+
 def fingerprint(tensor: Tensor) -> Tensor:
-    """The sum of a tensor's bits, which no order of adding can change. Those of its shards add up to it."""
+    """A sum of a tensor's bits, each weighted by its place. Those of its shards add up to it, in any order."""
+    own, first_row = _words(local(tensor)), getattr(rows(tensor), "start", 0)
+    matrix = own.reshape(len(own) if tensor.ndim else 1, own.shape[1:].numel() if tensor.ndim else -1)
+
+    def weights(start: int, count: int) -> Tensor:
+        mixed = torch.arange(start + 1, start + 1 + count, device=own.device) * 0x2545F4914F6CDD1D
+        return (mixed ^ (mixed >> 29)) * 0x369DEA0F31A53F85 | 1
+
+    of_columns, at_once = weights(2**40, matrix.shape[1]), max(1, FINGERPRINTED_AT_ONCE // max(1, matrix.shape[1]))
+    sums = [(part * of_columns).sum(1) for part in matrix.split(at_once)]
+    return (torch.cat(sums) * weights(first_row, len(matrix))).sum()
+
+
+def numbers(scalars: Sequence[Tensor]) -> list[int]:
+    """With one wait for the device."""
+    return torch.stack([each.to(scalars[0].device) for each in scalars]).tolist() if scalars else []
+
+
+def _words(tensor: Tensor) -> Tensor:
     dense = tensor.detach().to_dense().resolve_conj().resolve_neg()
     real = torch.view_as_real(dense) if dense.is_complex() else dense
-    words = real.view(WORDS[real.element_size()])
-    if words.element_size() == 4:  # wrapping spares a wider copy
-        return words.sum(dtype=torch.int32).long()
-    return words.sum(dtype=torch.int64)
-
-
-def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
-    sums = [fingerprint(tensor) for tensor in tensors]
-    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+    return real.view(WORDS[real.element_size()])
 
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:

@@ -46,7 +46,7 @@ def checkpoint_activations(model: nn.Module, config: Config) -> None:
         guard = bool(list(block.buffers())) and not config.compile
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if guard:
-            block.forward = partial(block.forward, context_fn=lambda b=block: (nullcontext(), _scratch_buffers(b)))
+            block.forward = partial(block.forward, context_fn=partial(_buffers_as_they_are, block))
 
 
 def compiled(function: Any, config: Config) -> Any:
@@ -99,14 +99,20 @@ def _callable(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-@contextmanager
-def _scratch_buffers(block: nn.Module) -> Iterator[None]:
-    """The recomputation must not update running statistics a second time."""
-    buffers = [(module, *entry) for module in block.modules() for entry in module.named_buffers(recurse=False)]
-    for module, name, buffer in buffers:
-        setattr(module, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer)
+def _buffers_as_they_are(block: nn.Module) -> tuple[Any, Any]:
+    """For the forward pass and its recomputation, which must find the same buffers, and not update them again."""
+    named = [(module, *entry) for module in block.modules() for entry in module.named_buffers(recurse=False)]
+    copies = [buffer.clone() for _, _, buffer in named]
+
+    @contextmanager
+    def on_copies() -> Iterator[None]:
+        present = [getattr(module, name) for module, name, _ in named]
+        for (module, name, _), copy in zip(named, copies, strict=True):
+            setattr(module, name, copy)
+        try:
+            yield
+        finally:
+            for (module, name, _), buffer in zip(named, present, strict=True):
+                setattr(module, name, buffer)
+
+    return nullcontext(), on_copies()

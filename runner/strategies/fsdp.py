@@ -1,7 +1,9 @@
 """`fully_shard`: parameters, gradients and optimizer state are cut over the ranks, block by block."""
 
+import gc
 import glob
 import re
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +17,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from runner.data import trees
 from runner.distributed import devices
 from runner.distributed.context import Context
 from runner.errors import Refused, Retry
@@ -81,6 +82,7 @@ class FSDP(Strategy):
         self.half = HALF.get(context.config.precision) if half else None
         self.mesh, self.root, self.units = self.make_mesh(), Root(model), self._units()
         self.muted, self.used = False, set[Tensor]()
+        self.wholes: dict[Tensor, Tensor] = {}
         self.loads = [0] * context.size
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
@@ -121,11 +123,12 @@ class FSDP(Strategy):
 
     def backward(self, loss: Tensor, weight: Number, parameters: Parameters, last: bool) -> None:
         self.muted = not isinstance(weight, Tensor) and weight == 0
-        # Compiled code runs its backward pass even when muted, and may make NaN of it.
+        # A pass with nothing to count must still be made, and its gradient may be NaN.
         kept = {p: p.grad for p in parameters.values() if not isinstance(p, DTensor)} if self.muted else {}
         for parameter in kept:
             parameter.grad = None
-        self.lockstep.tied(Mute.apply(loss) if self.muted else loss * weight).backward()
+        is_shared = self.context.collectives_in_backward  # and then a NaN would reach other ranks
+        self.lockstep.tied(Mute.apply(loss) if self.muted and is_shared else loss * weight).backward()
         for parameter, gradient in kept.items():
             parameter.grad = gradient
 
@@ -164,7 +167,7 @@ class FSDP(Strategy):
     @contextmanager
     def unsharded(self, on_host: bool = False) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(shards.whole_tensors(self.model, self.context, on_host))
+            stack.enter_context(shards.whole_tensors(self.model, self.context, on_host, self.wholes))
             for hooks, ours in self.hooks:  # a block that is called now must gather nothing
                 stack.callback(hooks.update, before := dict(hooks))
                 stack.callback(hooks.clear)
@@ -193,28 +196,20 @@ class FSDP(Strategy):
         return units
 
     def _stay_whole(self) -> set[nn.Parameter]:
-        """FSDP cannot shard a scalar, a complex tensor or a second type, nor update a reference that it does not know.
+        """FSDP cannot shard a scalar, a complex tensor or a second type.
 
         Where weights are gathered in half precision, norms and biases keep the fp32 that autocast would give them.
         """
         types = Counter(p.dtype for p in self.model.parameters() if p.requires_grad and p.is_floating_point())
         main = types.most_common(1)[0][0] if types else None
         self.half = self.half if main in (None, torch.float32) else None
-        attributes = (
-            value
-            for module in self.model.modules()
-            for name, value in vars(module).items()
-            if not isinstance(module, nn.RNNBase)
-            and name != "_parameters"
-            and isinstance(value, Tensor | list | tuple | dict)
-        )
-        referenced = {tensor for value in attributes for tensor in trees.tensors(value)}
         return {
             p
             for name, p in self.model.named_parameters()
             if not (p.ndim > bool(self.half) and p.is_contiguous() and p.is_floating_point())
             or (p.requires_grad and p.dtype != main)
-            or p in referenced
+            or p._backward_hooks
+            or p._post_accumulate_grad_hooks  # which a shard would not have
             or any(fnmatchcase(name, pattern) for pattern in self.replicated)
         }
 
@@ -222,16 +217,37 @@ class FSDP(Strategy):
         whole = self._stay_whole()
         policy = MixedPrecisionPolicy(self.half, self.half and torch.float32, cast_forward_inputs=False)
         self.sharded: list[Any] = [*self.units.values(), self.root]
+        attributes = {name: dict(vars(each)) for name, each in self.model.named_parameters()}
+        originals: dict[str, weakref.ref[Tensor]] = {}
         for unit in self.sharded:
             if meta:
                 shards.materialise([p for p in unit.parameters() if not isinstance(p, DTensor)], self.context)
+            own = set(map(id, unit.parameters())) - set(map(id, whole))
+            named = self.model.named_parameters()
+            originals |= {name: weakref.ref(p) for name, p in named if id(p) in own and not isinstance(p, DTensor)}
             options: Any = {"mp_policy": policy, "reshard_after_forward": frugal and unit is not self.root}
             shards.configure(fully_shard(unit, mesh=self.mesh, ignored_params=whole, **options), self.context)
         self.model.to(self.context.device)  # what is not sharded
+        for name, parameter in self.model.named_parameters():
+            if isinstance(parameter, DTensor):
+                vars(parameter).update(attributes[name], users_attributes=attributes[name])
+        self._check_references(originals)
         for module in self.model.modules() if self.half else ():
             if isinstance(module, nn.Embedding) and module.weight.dtype == torch.float32:
                 # As under autocast. A transformer would otherwise add up its whole residual stream in half precision.
                 module.register_forward_hook(lambda module, inputs, output: output.float())
+
+    def _check_references(self, originals: dict[str, "weakref.ref[Tensor]"]) -> None:
+        """FSDP has replaced these parameters. Code that still holds one would use its first values for ever."""
+        for module in self.model.modules():  # such as the weight that weight_norm computes anew in each pass
+            vars(module).update({k: v.detach() for k, v in vars(module).items() if isinstance(v, Tensor) and v.grad_fn})
+        gc.collect()
+        if held := [name for name, reference in originals.items() if reference() is not None]:
+            raise self._needs_replicas(held, "keeps a reference of its own to")
+
+    def _needs_replicas(self, names: list[str], doing: str) -> Retry:
+        reason = f"The model or the task {doing} {names[0]}, so that must be whole on every rank."
+        return Retry(reason, {"strategy.replicated": [*self.replicated, *map(glob.escape, names)]})
 
     def _watch_gathered_parameters(self) -> None:
         """Only while a unit is gathered can its whole parameters be reached. They are the same objects ever after."""
@@ -247,6 +263,7 @@ class FSDP(Strategy):
             }
             for name, parameter in gathered.items():
                 self.watched[parameter] = name
+                shards.with_attributes(parameter, sharded[name])
                 if (
                     type(parameter) is nn.Parameter and not self.context.config.compile
                 ):  # whose `.data` is `.detach()` already
@@ -266,11 +283,12 @@ class FSDP(Strategy):
     def _check_writes(self, before: list[int]) -> None:
         pairs = zip(self.watched.values(), before, versions(self.watched), strict=True)
         if written := sorted({name for name, then, now in pairs if then != now}):
-            reason = f"The model or the task writes into {written[0]}, so that must be whole on every rank."
-            raise Retry(reason, {"strategy.replicated": [*self.replicated, *map(glob.escape, written)]})
+            raise self._needs_replicas(written, "writes into")
 
     def _needs_whole_blocks(self) -> Retry:
-        reason = "A block's parameters are used outside its forward pass, so no block can be sharded alone."
+        reason = (
+            "A block is differentiated in the task, or its parameters are used outside it: none can be sharded alone."
+        )
         return Retry(reason, {"strategy.whole": ["*"]})
 
     def _irregular(self, names: Iterable[str]) -> Retry:

@@ -19,12 +19,20 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
+def with_attributes(copy: nn.Parameter, original: Tensor) -> nn.Parameter:
+    """Those that the user has set on a parameter, such as a flag for the optimizer."""
+    vars(copy).update(getattr(original, "users_attributes", {} if isinstance(original, DTensor) else vars(original)))
+    return copy
+
+
 class Shards(Partition):
     """The optimizer sees each rank's rows as plain tensors. It is faster so, and need not know of DTensor."""
 
     def __init__(self, parameters: Parameters) -> None:
         self.sharded = {name: each for name, each in parameters.items() if isinstance(each, DTensor)}
-        super().__init__(parameters | {name: nn.Parameter(local(each)) for name, each in self.sharded.items()})
+        super().__init__(
+            parameters | {name: with_attributes(nn.Parameter(local(each)), each) for name, each in self.sharded.items()}
+        )
 
     def before_update(self) -> None:
         for name, parameter in self.sharded.items():
@@ -53,7 +61,11 @@ class WholeCopies(Partition):
         self.owners = dict.fromkeys(sizes, context.rank) if loads is None else share_out(sizes, loads)
         wholes = ((name, whole(each)) for name, each in parameters.items())
         super().__init__(
-            {name: nn.Parameter(each.clone()) for name, each in wholes if self.owners[name] == context.rank}
+            {
+                name: with_attributes(nn.Parameter(each.clone()), parameters[name])
+                for name, each in wholes
+                if self.owners[name] == context.rank
+            }
         )
 
     @torch.no_grad()
@@ -78,8 +90,11 @@ class WholeCopies(Partition):
 
 
 @contextmanager
-def whole_tensors(model: nn.Module, context: Context, on_host: bool) -> Iterator[None]:
-    """Puts whole tensors in the place of the model's shards. Those `on_host` are rank 0's copies, for reading."""
+def whole_tensors(model: nn.Module, context: Context, on_host: bool, kept: dict[Tensor, Tensor]) -> Iterator[None]:
+    """Puts whole tensors in the place of the model's shards. Those `on_host` are rank 0's copies, for reading.
+
+    The others are the same objects each time, since a hook may remember them. Meanwhile `kept` has them, empty.
+    """
     places = [
         (module, name, tensor)
         for module in model.modules()
@@ -88,16 +103,20 @@ def whole_tensors(model: nn.Module, context: Context, on_host: bool) -> Iterator
         if on_host or isinstance(tensor, DTensor)
     ]
     wholes: dict[Tensor, Tensor] = {}
+    for tensor in dict.fromkeys(tensor for _, _, tensor in places):
+        values = whole(tensor)
+        if on_host:
+            values = tensor if context.rank else values.to("cpu", copy=True)
+            wholes[tensor] = (
+                nn.Parameter(values, tensor.requires_grad)
+                if isinstance(tensor, nn.Parameter) and not context.rank
+                else values
+            )
+            continue
+        wholes[tensor] = kept.setdefault(tensor, with_attributes(nn.Parameter(values, tensor.requires_grad), tensor))
+        wholes[tensor].data = values
+        wholes[tensor].grad = None if tensor.grad is None else whole(tensor.grad)
     for module, name, tensor in places:
-        if tensor not in wholes:
-            values = whole(tensor)
-            if on_host and context.rank > 0:
-                wholes[tensor] = tensor
-                continue
-            values = values.to("cpu", copy=True) if on_host else values
-            wholes[tensor] = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
-            if not on_host and tensor.grad is not None:
-                wholes[tensor].grad = whole(tensor.grad)
         setattr(module, name, wholes[tensor])
     try:
         yield
@@ -112,6 +131,8 @@ def whole_tensors(model: nn.Module, context: Context, on_host: bool) -> Iterator
                 elif tensor.grad is not None:
                     local(tensor.grad).copy_(changed.grad[rows(tensor)])
             setattr(module, name, tensor)
+        for each in kept.values():
+            each.grad, each.data = None, each.new_empty(0)
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from runner.distributed import devices
 from runner.distributed.context import Context
 from runner.strategies import blocks
-from runner.strategies.base import LARGE_MODEL, Parameters, Partition, Reach, fingerprint, norm, share_out, versions
+from runner.strategies.base import LARGE_MODEL, Parameters, Partition, Reach, bit_sum, norm, share_out, versions
 from runner.strategies.ddp import DDP
 
 SENT_ALONE = 1 << 18  # bytes; smaller tensors are joined for their broadcast
@@ -80,7 +80,7 @@ class Owned(Partition):
         self.updates, now = self.updates + 1, versions(self.parameters.values())
         for number, (name, parameter) in enumerate(self.parameters.items()):
             if self.updates <= CHECKED_UPDATES or now[number] != self.versions[number]:
-                self.overwritten[name] += fingerprint(parameter)
+                self.overwritten[name] += bit_sum(parameter)
 
     @torch.no_grad()
     def after_update(self) -> None:

@@ -15,10 +15,11 @@ from runner.data.loader import Cursor, Loader
 from runner.data.seeding import seed_of
 from runner.distributed.context import Context
 from runner.errors import Failure, Refused
+from runner.runs.folder import Ending
 from runner.strategies.base import Task
 from runner.training import metrics
 from runner.training.phase import Forward
-from runner.training.sync import SyncPoint
+from runner.training.sync import Stop, SyncPoint
 from runner.training.tasks import IGNORED, read_output
 
 
@@ -110,7 +111,7 @@ class Evaluator:
         scores = metrics.means(sums)
         if not math.isfinite(scores.get(f"{prefix}/loss", math.nan)):
             problem = "is not finite" if sums else "is the mean of nothing: every count is 0"
-            raise Failure(f"{prefix}/loss {problem} at step {context.heartbeat.step}.")
+            raise Stop(Ending("failed"), Failure(f"{prefix}/loss {problem} at step {context.heartbeat.step}."))
         if self.metrics:
             with context.heartbeat.doing("computing eval.metrics"):
                 computed = {name: metric.compute() for name, metric in self.metrics.items() if metric.is_fed}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.checkpoint import weights
-from runner.checkpoint.state import ModelState, Opaque
+from runner.checkpoint.state import Constants, ModelState, Opaque
 from runner.config import checks, schema, targets
 from runner.config.frozen import import_modules
 from runner.data import datasets
@@ -20,6 +20,7 @@ from runner.data.seeding import seed_all, seed_of
 from runner.distributed import devices
 from runner.distributed.context import Context
 from runner.errors import Failure, Refused
+from runner.runs.folder import Ending
 from runner.strategies import blocks
 from runner.strategies.base import Parameters, Strategy, local
 from runner.training import models, optimizers, progress, recording
@@ -58,6 +59,7 @@ class Experiment:
             blocks.compile_each(self.model, config)
         devices.keep_freed_host_memory(True)
         self.strategy: Strategy = targets.create("strategy", config.strategy, self.model, context)
+        constants = Constants(dict(self.model.named_buffers()) if context.rank == 0 else None)
         if fresh and config.weights:
             weights.load_into(self.model, config.weights, config.weights_skip)
 
@@ -65,7 +67,10 @@ class Experiment:
         self.functions = {key: blocks.compiled(self.recorder.wrap(task), config) for key, task in self.tasks.items()}
         inferences = {name: Inference(self.functions[key], self.forwards[key]) for name, key in self.task_keys.items()}
         self.evaluator = Evaluator(context, inferences, self.loaders)
-        self.components: dict[str, Any] = {"model": ModelState(self.model, context.rank), "progress": self.progress}
+        self.components: dict[str, Any] = {
+            "model": ModelState(self.model, context.rank, constants),
+            "progress": self.progress,
+        }
         self._add_users(
             self.tasks | {f"eval.metrics.{name}": each.target for name, each in self.evaluator.metrics.items()}
         )
@@ -145,8 +150,12 @@ class Experiment:
         with in_evaluation_mode(self.model, *self.task_modules.values()):
             try:
                 yield
-            except Stop as error:  # any other ends this rank alone, which must then make no collective call
+            except Stop as error:
                 stop = error
+            except Exception as error:
+                if self.context.size > 1:  # it ends this rank alone, which must then make no collective call
+                    raise
+                stop = Stop(Ending("failed"), error)
         for optimizer in self.with_modes:
             optimizer.set_mode(training=True)
         for parameter, values in zip(swapped, kept, strict=True):
@@ -155,15 +164,18 @@ class Experiment:
             raise stop
 
     def call_back(self, view: Callable[[nn.Module], Any]) -> None:
-        if self.callbacks:
-            with self.context.heartbeat.doing("in a callback"), self.strategy.unsharded(on_host=True):
-                seed_all(
-                    seed_of(self.context.config.seed, "callbacks", self.progress.step),
-                    devices.generators(self.context.device),
-                )
-                for callback in () if self.context.rank else self.callbacks.values():
+        if not self.callbacks:
+            return
+        context, error = self.context, None
+        with context.heartbeat.doing("in a callback"), self.strategy.unsharded(on_host=True):
+            seed_all(seed_of(context.config.seed, "callbacks", self.progress.step), devices.generators(context.device))
+            try:
+                for callback in () if context.rank else self.callbacks.values():
                     callback(view(self.model))
-                self.context.barrier()
+            except Exception as raised:
+                error = raised
+            if context.all_gather_object(error is not None)[0]:
+                raise Stop(Ending("failed"), error)
 
     def frozen(self) -> dict[str, Tensor]:
         """The weights that are worth storing only once, by their keys in a checkpoint."""

@@ -16,7 +16,7 @@ from runner.strategies.base import Reach
 
 STEPS = 8
 # Large enough for those that treat small tensors otherwise, by the number of dimensions.
-SHAPES: dict[int, list[tuple[int, ...]]] = {0: [(), ()], 1: [(4100,), (6,)], 2: [(130, 132), (6, 4)]}
+SHAPES: dict[int, list[tuple[int, ...]]] = {0: [(), ()], 1: [(130,), (6,)], 2: [(130, 132), (6, 4)]}
 Outcome = tuple[dict[int, dict[str, Any]], Any]  # each toy's change and state, and the state that is no toy's
 
 

@@ -13,7 +13,7 @@ from runner.data.seeding import GLOBAL_GENERATORS, next_draws, seed_all
 from runner.distributed import devices
 from runner.distributed.context import Context
 from runner.strategies import blocks
-from runner.strategies.base import Task, whole
+from runner.strategies.base import Task, local, whole
 
 SAMPLED = 128  # numbers of each tensor
 SAFE_LOSS_SCALE = 2.0**7  # whether fp16 overflows depends on the cut
@@ -31,7 +31,10 @@ FILLED = {
 
 
 class Recorder:
-    """Outside `verify` it does nothing. `neutral` takes away the two exceptions: random draws, and BatchNorm."""
+    """Outside `verify` it does nothing. `neutral` takes away the two exceptions: random draws, and BatchNorm.
+
+    It also begins each step with the first weights, so that no optimizer can magnify rounding from step to step.
+    """
 
     sharded = True
 
@@ -61,6 +64,8 @@ class Recorder:
         if self.mode == "neutral" and (collate := loader.collate_fn):
             loader.collate_fn = lambda samples: self._watched(lambda: collate(samples))
         self.before = self._sample(experiment.parameters)
+        neutral = experiment.parameters.values() if self.mode == "neutral" else ()
+        self.first = [(each, local(each).to("cpu", copy=True)) for each in neutral]
         self.gradients: dict[str, list[float]] = {}
         return [self]
 
@@ -85,6 +90,8 @@ class Recorder:
             "gathers": context.collectives_in_backward,
         }
         self.gradients = {}
+        for parameter, values in self.first:
+            local(parameter).copy_(values)
         if context.rank == 0:
             with (context.run.path / "record.jsonl").open("a") as file:
                 print(json.dumps(record), file=file)

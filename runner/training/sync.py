@@ -9,17 +9,17 @@ from runner.data.batches import Batch
 from runner.distributed.context import Context
 from runner.errors import Failure
 from runner.runs.folder import Ending
-from runner.strategies.base import Strategy, fingerprints
+from runner.strategies.base import Strategy, bit_sum, fingerprint, numbers
 
 APART_S, MOST_BATCHES_APART = 0.25, 100
 DRIFT_SHARE = 0.005  # of the run's time
 
 
 class Stop(Exception):
-    """All ranks have agreed to stop."""
+    """All ranks have agreed to stop, and to save. A rank that has an `error` raises it after that."""
 
-    def __init__(self, ending: Ending) -> None:
-        self.ending = ending
+    def __init__(self, ending: Ending, error: Exception | None = None) -> None:
+        self.ending, self.error = ending, error
 
 
 class SyncPoint:
@@ -75,15 +75,16 @@ class DriftCheck:
             return 0.0
         began, parts = time.perf_counter(), self.strategy.replicas()
         shards, tensors = zip(*parts.values(), strict=True)
-        own = list(zip(shards, fingerprints(tensors), strict=True))
+        own = list(zip(shards, numbers([fingerprint(each) for each in tensors]), strict=True))
         answers = self.context.all_gather_object((time.perf_counter() - began, own))
         for name, *held in zip(parts, *(prints for _, prints in answers), strict=True):
             first: dict[int, int] = {}  # the first rank that holds each shard
             if apart := [rank for rank, part in enumerate(held) if part != held[first.setdefault(part[0], rank)]]:
                 raise Failure(
                     f"the replicas have drifted apart by step {self.context.heartbeat.step}: {name} differs between "
-                    f"rank {first[held[apart[0]][0]]} and ranks {apart}. The task or a callback writes values into "
-                    "it that depend on the rank's samples, or a device computes wrongly. A hook may change weights."
+                    f"rank {first[held[apart[0]][0]]} and ranks {apart}. Something writes values into it that depend "
+                    "on the rank's samples: the task, a callback, or Embedding's max_norm. Do that in a hook. "
+                    "Otherwise a device computes wrongly."
                 )
         return answers[0][0]
 
@@ -101,7 +102,7 @@ def agree_on_start(context: Context, module: nn.Module, lengths: dict[str, int |
                 both = f"{first.get(name, 'missing')} on rank 0, but {other.get(name, 'missing')} on rank {rank}"
                 raise Failure(f"the ranks built different experiments: {name} is {both}.")
     real = {name: tensor for name, tensor in sorted(tensors.items()) if others and not tensor.is_meta}
-    prints = context.all_gather_object(dict(zip(real, fingerprints(list(real.values())), strict=True)))
+    prints = context.all_gather_object(dict(zip(real, numbers([bit_sum(each) for each in real.values()]), strict=True)))
     everywhere = [name for name in prints[0] if all(name in each for each in prints)]
     if different := [name for name in everywhere if len({each[name] for each in prints}) > 1]:
         context.say(f"The ranks built different values for {', '.join(different[:3])}; all start from rank 0's.")

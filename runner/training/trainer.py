@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from runner.checkpoint.save import Checkpointer
 from runner.data.batches import Batch
@@ -15,6 +16,7 @@ from runner.training.logger import Logger, profiler
 from runner.training.sync import DriftCheck, Stop, SyncPoint
 
 BEST_WAITS_S = 2.0  # in memory: with short epochs, the next best often replaces it
+WORTH_SAVING_S = 60.0
 WARM_UP_S = 60.0  # ahead of a timed checkpoint
 
 
@@ -130,25 +132,37 @@ class Trainer:
         if not self.evaluation_is_due():
             return
         progress, experiment = self.progress, self.experiment
+        # The first and the last are where mistakes in evaluations and callbacks show.
+        if (not progress.evaluated or self.finished()) and self.sync_point.now - self.saved_at > WORTH_SAVING_S:
+            self.save()
         with experiment.evaluation_weights():
             scores = experiment.evaluator.score("val")
-            reported = metrics.means(self.metrics.since_evaluation) | scores
-            value = self.objective(reported)
-            progress.evaluated = progress.step
-            progress.metrics |= scores
-            if improved := value is not None and self.is_best(value):
-                progress.best_step, progress.best_value, progress.stale = progress.step, value, 0
-            # The last evaluation of a run that is extended later must leave no trace in its course.
-            if self.on_the_beat():
-                self.metrics.since_evaluation = {}
-                progress.stale += not improved and self.config.objective in reported
-                for phase in experiment.phases:
-                    phase.after_evaluation(reported, progress.step - 1)
-            self.logger.log(scores)
-            experiment.call_back(partial(self.logger.view, last=self.finished()))
+            reported, before = metrics.means(self.metrics.since_evaluation) | scores, progress.state_dict()
+            improved = self.note_evaluation(scores, reported)
+            try:
+                experiment.call_back(partial(self.logger.view, last=self.finished()))
+            except Stop:  # a resume is to evaluate again
+                progress.load_state_dict(before)
+                raise
+        self.logger.log(scores)
+        # The last evaluation of a run that is extended later must leave no trace in its course.
+        if self.on_the_beat():
+            self.metrics.since_evaluation = {}
+            for phase in experiment.phases:
+                phase.after_evaluation(reported, progress.step - 1)
         if improved and not self.finished():
             self.stage()
             self.write_best_if_due()
+
+    def note_evaluation(self, scores: dict[str, Any], reported: dict[str, Any]) -> bool:
+        """Returns whether it is the best so far."""
+        progress, value = self.progress, self.objective(reported)
+        progress.evaluated, progress.metrics = progress.step, progress.metrics | scores
+        if improved := value is not None and self.is_best(value):
+            progress.best_step, progress.best_value, progress.stale = progress.step, value, 0
+        elif self.on_the_beat() and self.config.objective in reported:
+            progress.stale += 1
+        return improved
 
     def objective(self, reported: dict[str, float | None]) -> float | None:
         name = self.config.objective
@@ -157,7 +171,9 @@ class Trainer:
             name.startswith(f"train/{each}/") and f"train/{each}/loss" not in reported for each in self.config.phases
         )
         if name not in reported and reported and not resting and self.progress.best_step is None:
-            raise Failure(f"objective={name} is never reported. There are: {', '.join(reported)}.")
+            raise Stop(
+                Ending("failed"), Failure(f"objective={name} is never reported. There are: {', '.join(reported)}.")
+            )
         value = reported.get(name)
         return value if value is not None and math.isfinite(value) else None
 

@@ -5,23 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from runner.checkpoint import export, folders, save
 from runner.checkpoint.state import Reader
-from runner.config import identity
 from runner.distributed.context import Context
 from runner.errors import Failure, Retry, retrying
 from runner.runs.folder import Ending
-from runner.training import predictions
+from runner.training import branching, predictions
 from runner.training.experiment import Experiment
 from runner.training.logger import Logger
 from runner.training.sync import Stop
 from runner.training.trainer import Trainer
-
-SET_BY_SCHEDULERS = {"lr", "initial_lr", "max_lr", "min_lr", "momentum", "max_momentum", "base_momentum", "betas"}
 
 
 def train(context: Context) -> Ending:
@@ -38,6 +34,10 @@ def train(context: Context) -> Ending:
         trainer.save_and_wait()
         trainer.logger.update()
         ending = stop.ending
+        if stop.error:
+            trainer.logger.close()
+            with _halving_when_out_of_memory(context):
+                raise stop.error from stop.error.__cause__
     except Exception:
         trainer.checkpointer.let_finish()
         with suppress(OSError):
@@ -49,7 +49,7 @@ def train(context: Context) -> Ending:
 
 def evaluate(context: Context) -> Ending:
     experiment = _for_inference(context, ("val", "test"))
-    with _halving_when_out_of_memory(context), experiment.evaluation_weights():
+    with _halving_when_out_of_memory(context), _without_saving(), experiment.evaluation_weights():
         scores = experiment.evaluator.score("val") | experiment.evaluator.score("test")
     if context.rank == 0:
         context.run.update(step=experiment.progress.step, metrics=scores)
@@ -59,7 +59,7 @@ def evaluate(context: Context) -> Ending:
 def predict(context: Context) -> Ending:
     split = next(name for name in ("predict", "test", "val") if context.config.data.sets(name))
     experiment = _for_inference(context, (split,))
-    with _halving_when_out_of_memory(context), experiment.evaluation_weights():
+    with _halving_when_out_of_memory(context), _without_saving(), experiment.evaluation_weights():
         rows = predictions.write(experiment, Path(context.run.about()["to"]))
     if context.rank == 0:
         context.run.update(step=experiment.progress.step, rows=rows)
@@ -72,6 +72,7 @@ def _for_inference(context: Context, splits: tuple[str, ...]) -> Experiment:
         experiment = Experiment(context, splits, fresh=not folder)
         if folder:
             reader = Reader(folders.at(Path(folder)), context.device)
+            branching.mark_changed(reader.values, context.run.about().get("changed", []))
             reader.load_weights(experiment.model)
             reader.load({name: each for name, each in experiment.components.items() if name != "model"})
             experiment.progress.total_steps = experiment.progress.first_total_steps
@@ -84,7 +85,7 @@ def _prepare(context: Context) -> Trainer:
     experiment = Experiment(context, ("train", "val", "test"), fresh=not reader)
     branched = context.run.about().get("branched")
     if reader and branched and branched["checkpoint"] == reader.checkpoint.path.name:
-        _apply_changes(context, reader.values, branched)
+        branching.apply_changes(context, reader.values, branched)
     experiment.prepare_training(reader.values["progress"]["first_total_steps"] if reader else None)
     progress, logger = experiment.progress, Logger(context, experiment.progress)
     experiment.components["logger"] = logger
@@ -114,57 +115,6 @@ def _pause_at(context: Context, total: int | None) -> int | None:
     if pause and not total:
         raise Failure("sweep.halving needs the run's length, which a stream does not tell. Set train.steps.")
     return max(pause["first_step"], total // pause["divisor"]) if pause and total else None
-
-
-def _apply_changes(context: Context, saved: dict[str, dict[str, Any]], branched: dict[str, Any]) -> None:
-    """For a branch: take out of the saved state whatever would undo a changed key."""
-    changed = branched["changed"]
-
-    def changes_under(*sections: str) -> list[str]:
-        return [key for key in changed if identity.under(key, sections)]
-
-    longer = changes_under("train.steps", "train.epochs", "train.batch_size", "data")
-    saved["progress"] |= {"best_step": None, "best_value": None, "stale": 0} | (
-        {"first_total_steps": None} if longer else {}
-    )
-    del saved["logger"]
-    if changes_under("data.train", "data.sampler", "data.shards", "data.seed"):
-        saved["loader"] |= {"index": 0, "position": None, "length": "any"}
-    elif changes_under("train.batch_size"):
-        saved["loader"] |= {
-            "index": saved["loader"]["index"] * branched["batch_size"] // context.config.train.batch_size,
-            "position": None,
-        }
-    for name in [name for name in saved if changes_under(f"{name}._target_") and name != "model"]:
-        del saved[name]
-    for phase in context.config.phase_configs():
-        prefix = f"phases.{phase}." * bool(phase)
-        of_optimizer = changes_under("optimizer", f"{prefix}optimizer", f"{prefix}parameters")
-        regrouped = any(
-            key.rpartition(".")[2] in ("_target_", "match", "ndim", "no_decay", "parameters") for key in of_optimizer
-        )
-        rescheduled = longer or of_optimizer or changes_under("scheduler", f"{prefix}scheduler")
-        if regrouped:
-            context.say(f"{prefix}optimizer is of another kind or has other groups, so it starts without its state.")
-        for name in [name for name in saved if identity.under(name, (f"{prefix}optimizer",))] if rescheduled else ():
-            fresh = SET_BY_SCHEDULERS | {key.rpartition(".")[2] for key in of_optimizer}
-            for group in saved[name]["/shared"].get("param_groups", []):
-                for key in fresh:
-                    group.pop(key, None)
-            if regrouped:
-                del saved[name]
-        if rescheduled:
-            counts = {
-                "steps": len(context.config.phase_configs()[phase].steps(saved["progress"]["step"])),
-                "epochs": saved["progress"]["epoch"],
-            }
-            named = {
-                f"{prefix}scheduler.groups.{label}"
-                for label in context.config.phase_configs()[phase].optimizer.get("groups") or {}
-            }
-            saved |= {name: {"state": None} | counts for name in (f"{prefix}scheduler", *named)}
-    for name in [name for name in saved if name.endswith("scaler") and changes_under("precision")]:
-        del saved[name]
 
 
 def _finish(trainer: Trainer) -> None:
@@ -213,3 +163,11 @@ def _halving_when_out_of_memory(context: Context) -> Iterator[None]:
             raise
         reason = f"Rank {context.rank} ran out of memory with {current} samples in a pass."
         raise Retry(reason, {"train.micro_batch_size": -(-current // 2)}) from error
+
+
+@contextmanager
+def _without_saving() -> Iterator[None]:
+    try:
+        yield
+    except Stop as stop:
+        raise stop.error or Failure("it was stopped.") from None

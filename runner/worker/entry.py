@@ -126,7 +126,7 @@ def become_rank(run: Run, place: Rank, store: "Store | None" = None) -> NoReturn
         )
         context.current = own
         ending: Ending = pkgutil.resolve_name(WORK[command])(own)
-        own.barrier()
+        own.barrier()  # where rank 0 has failed after a save, the others wait here for its word
         if place.rank == 0:
             run.attempt.end(dataclasses.replace(ending, orderly=True))
         own.barrier()

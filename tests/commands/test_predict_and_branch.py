@@ -5,8 +5,8 @@ import lab as code
 import plain
 import pytest
 import torch
-from cases import SGD, case, lab, torch_node
-from harness import result, runs_of, series
+from cases import SGD, case, lab, own, torch_node
+from harness import assert_as_plain, result, runs_of, series
 from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
@@ -97,3 +97,26 @@ def test_several_sets_and_a_table_of_scores_that_belong_together(project):
         }.items():
             loss = code.classify(model, plain.make(node).tensors)["loss"].item()
             assert outcome["metrics"][f"{name}/loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_a_changed_key_beats_a_saved_setting_and_a_plateau_keeps_its_rate(project):
+    plateau = torch_node("lr_scheduler.ReduceLROnPlateau", factor=0.5, patience=0, threshold=0.9)
+    project.run(
+        project.define(case(task=own("Weighted", weight=1.0), scheduler=plateau, train={"steps": 15})), "out=run"
+    )
+    project.run("branch", "run", "task.weight=3.0", "train.steps=16", "optimizer.weight_decay=0", "out=branch")
+    assert [series(project / "branch", name) for name in ("train/weight", "train/calls", "lr")] == [
+        [(16, 3)],
+        [(16, 16)],
+        [(16, 0.0025)],
+    ]
+    assert "val/weight 5" in project.run("evaluate", "run", "task.weight=5.0")
+
+
+def test_a_failing_callback_costs_no_training(project):
+    experiment = case(callbacks={"plot": own("failing")}, ema={"decay": 0.0}, gpus=2)
+    project.write("broken", "")
+    assert "no folder for plots" in project.run(project.define(experiment), "strategy=fsdp", "out=run", status=1)
+    (project / "broken").unlink()
+    assert "resuming after step 5" in project.run("resume", "run") and (project / "run/called-5").exists()
+    assert_as_plain(project / "run", experiment)

@@ -38,8 +38,8 @@ SOUND = {
     "lbfgs": case(RECIPES["lbfgs"], model=lab("Net"), gpus=2),
 }
 SHIPPED = [
-    "experiment=gpt precision=bf16 strategy=fsdp gpus=2 device=cpu model.depth=2",
-    "experiment=cnn precision=fp16 device=cpu",
+    "experiment=gpt precision=bf16 strategy=fsdp gpus=2 device=cpu model.depth=2 model.width=16 data.context=16 train.batch_size=8",
+    "experiment=cnn precision=fp16 device=cpu model.width=4 train.batch_size=16",
 ]
 TOO_LARGE = "experiment=large strategy=fsdp gpus=3"
 

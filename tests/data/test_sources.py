@@ -63,6 +63,7 @@ def test_generators_epochs_and_samplers_inside_wrappers(project):
         | {"data": {"train": source("jittered", part=0), "val": source("jittered", part=1)}},
         "wrapped": case(with_data([("shuffle", False)]), data={"train": source("wrapped")}),
         "seldom": case(with_data([("shuffle", False)]), data={"train": source("Seldom", n=37)}),
+        "noisy": case(with_data([("shuffle", False)]), data={"train": source("Seldom", n=37, noisy=True)}),
         "named": case(with_data(), data={"train": source("Named"), "sampler": source("Curriculum")}),
     }
     runs, _ = in_two_halves(project, experiments, ["gpus=2", "train.workers=2"], ["gpus=3", "train.workers=0"])
@@ -78,18 +79,25 @@ def test_generators_epochs_and_samplers_inside_wrappers(project):
     points = code.points(37)
     scaled = [[(points[i][0] * (1 + epoch), points[i][1]) for i in range(30)] for epoch in range(3)]
     assert_trained_on(runs["wrapped"], experiments["wrapped"], (batch for epoch in scaled for batch in chunks(epoch)))
-    drawn = (samples for epoch in range(3) for samples in list(plain.batches(experiments["seldom"], "train", epoch)))
-    assert_trained_on(runs["seldom"], experiments["seldom"], drawn)
+    for name in ("seldom", "noisy"):
+        drawn = [samples for epoch in range(3) for samples in plain.batches(experiments[name], "train", epoch)]
+        assert_trained_on(runs[name], experiments[name], drawn)
     sampler = sources.Curriculum()
     named = (batch for _ in range(4) for batch in chunks([sources.Named()[name] for name in sampler]))
     assert_trained_on(runs["named"], experiments["named"], named)
 
 
 def test_a_split_depends_on_data_seed_alone(project):
-    data = {name: source("labels_first", part=part) for part, name in enumerate(("train", "val"))}
+    data = {
+        name: source("labels_first", part=part, name="${seed}-${data.seed}")
+        for part, name in enumerate(("train", "val"))
+    }
     experiment = project.define(case(data=data, task=source("without_first"), train={"steps": 1}))
     project.run(
-        "-m", experiment, "seed=0,3", "data.seed=0,1,2", "+env.SEEN=${seed}-${data.seed}", "cluster.array_parallelism=2"
+        "-m",
+        experiment,
+        "seed=0,3",
+        "data.seed=0,1,2",
     )
     seen = {
         (seed, of_data): [torch.load(project / f"{seed}-{of_data}-{part}.pt") for part in (0, 1)]

@@ -1,6 +1,7 @@
 """A user's less usual recipes. Like lab.py, they know nothing of the runner, unless they are about its helpers."""
 
 import copy
+import os
 
 import lab
 import torch
@@ -148,3 +149,58 @@ class Sharp(torch.optim.SGD):
 
 def weighted(model, batch, class_weights):
     return functional.cross_entropy(model(batch[0]), batch[1], torch.tensor(class_weights))
+
+
+class Pruned(lab.Net):
+    """A frozen mask, a gradient hook, a flag on a parameter, a closure over others, and spectral normalisation."""
+
+    def __init__(self):
+        super().__init__()
+        self.mask = nn.Parameter((torch.arange(64.0) % 2).view(8, 8), requires_grad=False)
+        self.head.weight.register_hook(lambda gradient: gradient * 0.5)
+        self.first[0].weight.penalised = True
+        kept = list(self.blocks[1].norm.parameters())
+        self.size = lambda: sum(each.square().sum() for each in kept)
+        nn.utils.spectral_norm(self.blocks[2].linear)
+
+    def forward(self, inputs):
+        flagged = sum(each.abs().mean() for each in self.parameters() if getattr(each, "penalised", False))
+        return self.head(self.embed(inputs) @ self.mask) * (1 + 0.01 * self.size() + flagged)
+
+
+class Regrow:
+    """Moves the mask's ones, which leaves their sum, and remembers the parameters that it first saw."""
+
+    seen = None
+
+    def before_step(self, model):
+        pass
+
+    def after_step(self, model):
+        self.seen = self.seen or list(model.blocks[0].parameters())
+        for each in self.seen:
+            each.clamp_(-0.3, 0.3)
+        model.mask.data = model.mask.flatten().roll(1).view(8, 8)
+
+
+class Weighted(nn.Module):
+    """Keeps a setting in a buffer, beside true state."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.register_buffer("weight", torch.tensor(weight))
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, model, batch):
+        self.calls += self.training
+        return {
+            "loss": lab.classify(model, batch)["loss"] * self.weight,
+            "weight": self.weight,
+            "calls": self.calls.clone(),
+        }
+
+
+def failing(view):
+    if os.path.exists("broken"):
+        raise FileNotFoundError("no folder for plots")
+    (view.folder / f"called-{view.step}").touch()

@@ -65,17 +65,17 @@ def wrapped():
 
 
 class Seldom(Dataset):
-    """Draws for one sample only, which the first batch does not show."""
+    """Draws from `random` for one sample only, which the first batch does not show; if `noisy`, from torch for all."""
 
-    def __init__(self, n):
-        self.points = lab.points(n)
+    def __init__(self, n, noisy=False):
+        self.points, self.noisy = lab.points(n), noisy
 
     def __len__(self):
         return len(self.points)
 
     def __getitem__(self, index):
         inputs, target = self.points[index]
-        return inputs + (3 * random.random() if index == 20 else 0), target
+        return inputs + (3 * random.random() if index == 20 else 0) + (torch.rand(()) if self.noisy else 0), target
 
 
 class Named:
@@ -127,13 +127,13 @@ class Counting(IterableDataset):
 
 
 def noted(dataset, name):
-    torch.save(torch.stack([dataset[index][-2] for index in range(len(dataset))]), f"{os.environ['SEEN']}-{name}.pt")
+    torch.save(torch.stack([dataset[index][-2] for index in range(len(dataset))]), f"{name}.pt")
     return dataset
 
 
-def labels_first(part):
+def labels_first(part, name):
     inputs, labels = lab.points(60).tensors
-    return noted(random_split(TensorDataset(labels % 2, inputs, labels), [40, 20])[part], part)
+    return noted(random_split(TensorDataset(labels % 2, inputs, labels), [40, 20])[part], f"{name}-{part}")
 
 
 def without_first(model, batch):

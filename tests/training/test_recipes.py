@@ -40,7 +40,7 @@ def test_agrees_with_plain_pytorch(swept, journey, name):
 
 def test_only_what_must_be_whole_is(swept):
     adapted = {name: result(swept("ddp-fsdp", name))["adapted"] for name in EVERY}
-    assert {name for name, changes in adapted.items() if changes} == {"penalty", "writing"}
+    assert {name for name, changes in adapted.items() if changes} == {"penalty", "writing", "pruned", "tempered"}
     logs = {name: (swept("ddp-fsdp", name) / "logs/rank-0.log").read_text() for name in EVERY}
     together = {name for name, log in logs.items() if "all of its tensors together" in log}
     assert together == {"lbfgs", "unit", "sharp", "prodigy"} & EVERY.keys()
