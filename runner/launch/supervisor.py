@@ -141,6 +141,8 @@ def report_death(run: Run, name: int | str, exit_status: int) -> None:
     else:
         how = f"died of {signal.Signals(-exit_status).name}" if exit_status < 0 else f"exited with status {exit_status}"
         log = run.log(name)
-        lines = log.read_bytes()[-3000:].decode(errors="replace").splitlines() if log.exists() else []
+        end = log.read_bytes()[-20_000:].decode(errors="replace") if log.exists() else ""
+        _, crashed, stack = end.partition("Extension modules:")[0].rpartition("Current thread")  # from faulthandler
+        lines = (crashed + stack).splitlines()[:25] if crashed else end[-3000:].splitlines()
         text = with_advice("\n".join([f"{who} {how} before the run was done. The end of {log.name}:", *lines[-25:]]))
     run.attempt.end(Ending("failed", run.without_secrets(text)))

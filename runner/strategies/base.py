@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, Literal
 
 import torch
@@ -146,13 +147,18 @@ def fingerprint(tensor: Tensor) -> Tensor:
     own, first_row = _words(local(tensor)), getattr(rows(tensor), "start", 0)
     matrix = own.reshape(len(own) if tensor.ndim else 1, own.shape[1:].numel() if tensor.ndim else -1)
 
-    def weights(start: int, count: int) -> Tensor:
-        mixed = torch.arange(start + 1, start + 1 + count, device=own.device) * 0x2545F4914F6CDD1D
-        return (mixed ^ (mixed >> 29)) * 0x369DEA0F31A53F85 | 1
+    of_columns, at_once = (
+        _odd_numbers(2**40, matrix.shape[1], own.device),
+        FINGERPRINTED_AT_ONCE // max(1, matrix.shape[1]),
+    )
+    sums = [(part * of_columns).sum(1) for part in matrix.split(max(1, at_once))]
+    return (torch.cat(sums) * _odd_numbers(first_row, len(matrix), own.device)).sum()
 
-    of_columns, at_once = weights(2**40, matrix.shape[1]), max(1, FINGERPRINTED_AT_ONCE // max(1, matrix.shape[1]))
-    sums = [(part * of_columns).sum(1) for part in matrix.split(at_once)]
-    return (torch.cat(sums) * weights(first_row, len(matrix))).sum()
+
+@lru_cache(64)
+def _odd_numbers(start: int, count: int, device: torch.device) -> Tensor:
+    mixed = torch.arange(start + 1, start + 1 + count, device=device) * 0x2545F4914F6CDD1D
+    return (mixed ^ (mixed // 2**29)) * 0x369DEA0F31A53F86 + 1
 
 
 def numbers(scalars: Sequence[Tensor]) -> list[int]:

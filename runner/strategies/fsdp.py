@@ -214,19 +214,19 @@ class FSDP(Strategy):
         }
 
     def _shard(self, frugal: bool, meta: bool) -> None:
-        whole = self._stay_whole()
+        whole, names = self._stay_whole(), {id(each): name for name, each in self.model.named_parameters()}
         policy = MixedPrecisionPolicy(self.half, self.half and torch.float32, cast_forward_inputs=False)
         self.sharded: list[Any] = [*self.units.values(), self.root]
         attributes = {name: dict(vars(each)) for name, each in self.model.named_parameters()}
         originals: dict[str, weakref.ref[Tensor]] = {}
         for unit in self.sharded:
+            own = [each for each in unit.parameters() if not isinstance(each, DTensor)]
             if meta:
-                shards.materialise([p for p in unit.parameters() if not isinstance(p, DTensor)], self.context)
-            own = set(map(id, unit.parameters())) - set(map(id, whole))
-            named = self.model.named_parameters()
-            originals |= {name: weakref.ref(p) for name, p in named if id(p) in own and not isinstance(p, DTensor)}
+                shards.materialise(own, self.context)
             options: Any = {"mp_policy": policy, "reshard_after_forward": frugal and unit is not self.root}
             shards.configure(fully_shard(unit, mesh=self.mesh, ignored_params=whole, **options), self.context)
+            originals |= {names[id(each)]: weakref.ref(each) for each in own if each not in whole}
+            own.clear()
         self.model.to(self.context.device)  # what is not sharded
         for name, parameter in self.model.named_parameters():
             if isinstance(parameter, DTensor):

@@ -19,7 +19,7 @@ from torch.utils.data import default_collate
 from runner.data.order import Order, permuted
 
 
-def source(name, **arguments):
+def source(name, /, **arguments):
     return {"_target_": f"sources.{name}", **arguments}
 
 
