@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
-from runner.data import trees
+from runner.data import arrow, trees
 from runner.data.batches import Batch, MicroBatch, cut
 from runner.data.order import Order
 from runner.data.seeding import GLOBAL_GENERATORS, Insides, next_draws, seed_of
@@ -179,6 +179,9 @@ class IndexLoader(Loader):
         if not moved:
             is_table = fetch and hasattr(dataset, "column_names") and not self.collate_fn
             ways = [Shortcut(lambda indices, _: dataset[indices], collates=True)] if is_table else []
+            if is_table and getattr(dataset, "format", {}).get("type") == "torch":
+                rows = cache(lambda: arrow.Rows(dataset, wanted))
+                ways.insert(0, Shortcut(lambda indices, _: rows()(indices), collates=True))
             ways += [Shortcut(lambda indices, _: fetch(indices))] if fetch else []
             ways += [Shortcut(lambda indices, _: [dataset[index] for index in indices])]
         for way in (each for each in ways if moved <= each.seeded):

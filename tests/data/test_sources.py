@@ -16,6 +16,7 @@ from harness import needs_libraries, runs_of, series
 from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
+from runner.data import arrow
 from runner.data.order import Order, permuted
 
 
@@ -177,3 +178,19 @@ def test_a_long_order_is_a_permutation_that_needs_no_memory():
     early, late = list(itertools.islice(order.batches(0, 0, None), 40)), next(order.batches(0, 39, None))
     assert tracemalloc.get_traced_memory()[1] < 20e6 and list(early[39].indices) == list(late.indices)
     tracemalloc.stop()
+
+
+@needs_libraries("datasets")
+def test_rows_from_arrow_memory_are_the_tables_own():
+    import datasets
+
+    draw = random.Random(0)
+    parts = [{"grid": numpy.random.rand(n, 2, 3).tolist(), "label": draw.choices(range(5), k=n)} for n in (7, 1, 12)]
+    whole = datasets.concatenate_datasets([datasets.Dataset.from_dict(part) for part in parts]).with_format("torch")
+    for table in (whole, whole.shuffle(seed=1).select(range(3, 15))):
+        rows = arrow.Rows(table, default_collate([table[0]]))
+        for _ in range(20):
+            indices = draw.choices(range(len(table)), k=draw.randint(1, 9))
+            torch.testing.assert_close(
+                rows(indices), default_collate([table[index] for index in indices]), atol=0, rtol=0
+            )
