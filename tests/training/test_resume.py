@@ -14,6 +14,7 @@ from harness import (
     STRATEGIES,
     assert_as_plain,
     assert_identical,
+    assert_recipe_as_plain,
     needs_mpi,
     needs_root,
     result,
@@ -135,16 +136,18 @@ def test_a_full_disk_fails_clearly_and_keeps_the_last_checkpoint(project):
     assert_as_plain(project / "run", experiment, tolerance=1e-3)
 
 
-def test_a_folder_of_format_1_opens_whole(project, monkeypatch):
-    """Written by zero1 on two ranks, and stopped in its second epoch. It must never be made anew."""
-    shutil.copytree(ROOT / "tests/runs/format-1", project / "run")
+@pytest.mark.parametrize(("number", "assert_right"), [(1, assert_as_plain), (2, assert_recipe_as_plain)])
+def test_a_folder_of_each_format_opens_whole(project, monkeypatch, number, assert_right):
+    """Written by zero1 on two ranks, and stopped in their second epoch. They must never be made anew."""
+    shutil.copytree(ROOT / f"tests/runs/format-{number}", project / "run")
     monkeypatch.syspath_prepend(project / "run/code")
+    sys.modules.pop("small", None)  # each folder has its own
     experiment = yaml.safe_load((project / "run/code/conf/experiment/case.yaml").read_text())
     assert json.loads(project.run("status", "run", "--json"))[0]["status"] == "interrupted"
-    assert "val/loss" in project.run("evaluate", "run", "gpus=1")
+    assert "/loss" in project.run("evaluate", "run", "gpus=1")
     project.run("export", "run", "from=best")
     project.run("resume", "run", "strategy=fsdp", "gpus=3")
-    assert_as_plain(project / "run", experiment)
+    assert_right(project / "run", experiment)
 
 
 @pytest.mark.parametrize("script", ["kill-check", "fault-check"])
