@@ -1,7 +1,6 @@
 """Building the user's model, and putting it into the state that training expects."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -20,11 +19,7 @@ HALF = (torch.float16, torch.bfloat16)
 def build(context: Context, needs_values: bool, first_pass: Callable[[nn.Module], None]) -> nn.Module:
     """`needs_values` is false where a file is about to supply all of them."""
     config = context.config
-    seed_all(config.seed, devices.generators(context.device))
-    with ExitStack() as stack:
-        if config.strategy.get("meta") and (context.rank > 0 or not needs_values):
-            stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(_without_memory))
-        model = targets.create("model", config.model)
+    model = _create(context, meta=config.strategy.get("meta") and (context.rank > 0 or not needs_values))
     if not isinstance(model, nn.Module):
         raise Refused(f"model: {config.model['_target_']} gives a {type(model).__name__}, not an nn.Module.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
@@ -34,6 +29,18 @@ def build(context: Context, needs_values: bool, first_pass: Callable[[nn.Module]
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     context.collectives_in_backward |= any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
     return model
+
+
+def _create(context: Context, meta: bool) -> Any:
+    seed_all(context.config.seed, devices.generators(context.device))
+    if not meta:
+        return targets.create("model", context.config.model)
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(_without_memory):
+            return targets.create("model", context.config.model)
+    except Exception as error:  # it reads its weights or asks for their device; any other fault comes again below
+        print(f"The model cannot be built on the meta device, so this rank builds it in memory: {error}")
+    return _create(context, meta=False)
 
 
 def prepare(root: nn.Module, precision: str) -> None:

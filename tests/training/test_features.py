@@ -131,9 +131,16 @@ def test_a_model_built_on_the_meta_device_starts_as_the_plain_one(project):
     project.define(case(model=gpt, data=data, task={"_target_": "runner.training.tasks.language_model"}), "gpt")
     project.define(CASES["clipped"], "net")
     project.define(CASES["awkward"], "awkward")
-    sweep = ["-m", "experiment=gpt,net,awkward", "strategy=fsdp", "gpus=3", "strategy.meta=true,false", "out=sweep"]
-    project.run(*sweep)
+    reading = (
+        "import lab\ndef net():\n    model = lab.Net()\n    next(model.parameters()).sum().item()\n    return model\n"
+    )
+    project.write("reading.py", reading)
+    project.define(case(model={"_target_": "reading.net"}), "reading")
+    every = "experiment=gpt,net,awkward,reading"
+    project.run("-m", every, "strategy=fsdp", "gpus=3", "strategy.meta=true,false", "out=sweep")
     runs = runs_of(project / "sweep")
+    assert_as_plain(runs["reading", "True"], case())
+    assert "builds it in memory" in (runs["reading", "True"] / "logs/rank-1.log").read_text()
     assert_identical(runs["gpt", "True"], runs["gpt", "False"])
     assert_as_plain(runs["net", "True"], CASES["clipped"])
     assert_as_plain(runs["awkward", "True"], CASES["awkward"])
