@@ -243,11 +243,12 @@ def streams(rounds):
     import pyarrow.parquet
 
     job = "model._target_=torch.nn.Linear +model.in_features=1 +model.out_features=1 task=regression data.shards=4"
-    job += " data.train._target_=sources.stream data.collate._target_=sources.numbers train.batch_size=1000 device=cpu"
+    job += " data.train._target_=sources.stream +data.collate._target_=sources.numbers train.batch_size=1000 device=cpu"
     yield header("seconds to resume a Parquet stream for one step", "after 1,000 samples", "after 1,000,000")
     with scratch() as folder:
         for number in range(4):
-            pyarrow.parquet.write_table(pyarrow.table({"value": [0.5] * 300_000}), f"{folder}/{number}.parquet", 1000)
+            values = [number + row / 300_000 for row in range(300_000)]  # equal rows would hide a lost buffer
+            pyarrow.parquet.write_table(pyarrow.table({"value": values}), f"{folder}/{number}.parquet", 1000)
         for title, shuffled in (("in order", False), ("with a shuffle buffer", True)):
             seconds = []
             for steps in (1, 1000):
