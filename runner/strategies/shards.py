@@ -138,12 +138,12 @@ def whole_tensors(model: nn.Module, context: Context, on_host: bool, kept: dict[
 @torch.no_grad()
 def materialise(parameters: list[nn.Parameter], context: Context) -> None:
     """Give parameters on the meta device memory, and rank 0's values if it has any. Every rank must call this."""
-    sent = context.all_gather_object([not parameter.is_meta for parameter in parameters])[0]
-    for parameter, is_sent in zip(parameters, sent, strict=True):
+    real = context.all_gather_object([not parameter.is_meta for parameter in parameters])
+    for parameter, *on_ranks in zip(parameters, *real, strict=True):
         values = (
             torch.zeros_like(parameter, device=context.device) if parameter.is_meta else parameter.to(context.device)
         )
-        if is_sent:
+        if on_ranks[0] and not all(on_ranks):  # writing into weights that are mapped from a file would copy them
             context.broadcast([values])
         if values is not parameter:  # it stays the same object, so that tied weights stay tied
             torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
