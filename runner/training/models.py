@@ -19,7 +19,7 @@ HALF = (torch.float16, torch.bfloat16)
 def build(context: Context, needs_values: bool, first_pass: Callable[[nn.Module], None]) -> nn.Module:
     """`needs_values` is false where a file is about to supply all of them."""
     config = context.config
-    model = _create(context, meta=config.strategy.get("meta") and (context.rank > 0 or not needs_values))
+    model = _create(context, meta=bool(config.strategy.get("meta")) and (context.rank > 0 or not needs_values))
     if not isinstance(model, nn.Module):
         raise Refused(f"model: {config.model['_target_']} gives a {type(model).__name__}, not an nn.Module.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
