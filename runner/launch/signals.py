@@ -1,6 +1,7 @@
 """Signals on the launcher's side, and the tie that ends a child with its parent."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -80,6 +81,7 @@ def exit(status: int) -> NoReturn:
         timer = threading.Timer(1.0, os._exit, [status])
         timer.daemon = True
         timer.start()
+    gc.freeze()  # or it would first search all of Hydra for garbage
     sys.exit(status)
 
 

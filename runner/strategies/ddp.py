@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.distributed.context import Context
+from runner.distributed.shared_memory import SharedMemory
 from runner.errors import Retry
 from runner.strategies import blocks
 from runner.strategies.base import Number, Parameters, Strategy
@@ -69,6 +70,7 @@ class Reducer:
         self.context, self.parameters, self.owner = context, parameters, owner
         self.overlapping, self.sent, self.works, self.unused = False, 0, list[Any](), list[Tensor]()
         ledger = blank_ledger(parameters, context.device)
+        self.shared = SharedMemory.with_room_for((*parameters, ledger), context)
         groups: dict[tuple[torch.dtype, float], list[Tensor]] = {}
         filled = 0
         for parameter in reversed(parameters):  # about the order in which gradients come
@@ -88,19 +90,22 @@ class Reducer:
         with self.context.stopwatch:
             while self.sent < len(self.buckets):
                 self._send_next(count)
+            if self.shared:
+                self.shared.reduce(span for bucket in self.buckets for span in bucket.spans)
             self.context.wait(self.works)
         self.sent, self.works, unused, self.unused = 0, [], self.unused, []
         return read_ledger(self.ledger, self.parameters, unused, self.context.size)
 
     def _bucket(self, members: list[Tensor]) -> Bucket:
-        flat = members[0].new_zeros(sum(each.numel() for each in members))
+        count = sum(each.numel() for each in members)
+        flat = self.shared.zeros(count, members[0].dtype) if self.shared else members[0].new_zeros(count)
         parts = flat.split([each.numel() for each in members])
         views = [
             # With the parameter's strides, as autograd lays gradients out and fused optimizers expect them.
             part.as_strided(each.shape, torch.empty_like(each, device="meta").stride())
             for part, each in zip(parts, members, strict=True)
         ]
-        on_gloo = dist.get_backend() == "gloo"
+        on_gloo = dist.get_backend() == "gloo" and not self.shared
         if flat.nbytes < 1 << 19 or (on_gloo and not flat.is_cpu):  # one all-reduce is quicker, or all there is
             return Bucket(flat, members, views, [(None, flat)])
         runs = [(owner, sum(each.numel() for each in run)) for owner, run in itertools.groupby(members, self.owner)]
@@ -144,7 +149,7 @@ class Reducer:
             write_ledger(self.ledger, count, self.parameters, self.unused)
         self.works += [
             dist.all_reduce(span, async_op=True) if owner is None else dist.reduce(span, owner, async_op=True)
-            for owner, span in bucket.spans
+            for owner, span in (() if self.shared else bucket.spans)
         ]
 
 

@@ -22,7 +22,7 @@ from runner.distributed.context import Context
 from runner.errors import Failure, Refused
 from runner.strategies import blocks
 from runner.strategies.base import Parameters, Reach, Strategy
-from runner.training import probe
+from runner.training import fused, probe
 
 Group = dict[str, Any]  # as PyTorch's, with names for "params", and a "label"
 OF_THE_MACHINE = ("params", "fused", "foreach", "capturable")  # settings of a group that are not the experiment's
@@ -88,12 +88,13 @@ class Optimizer:
         self.partition = strategy.partition(self.parameters, lambda: self.reach)
         tensors = self.partition.tensors
         own = [group | {"params": [tensors[name] for name in group["params"] if name in tensors]} for group in groups]
-        fused = self._is_fusable() and not blocks.with_sparse_gradients(strategy.model)
-        self.inner: Any = targets.call(key, self.bound, own, **{"fused": True} if fused else {})
+        is_fused = self._is_fusable() and not blocks.with_sparse_gradients(strategy.model)
+        self.inner: Any = targets.call(key, self.bound, own, **{"fused": True} if is_fused else {})
+        self.is_fused_adam = is_fused and isinstance(self.inner, Adam)
         for group in groups:
             for name in group.keys() - self.inner.defaults.keys() - {"params", "label", "weight_decay"}:
                 raise Refused(f"{key}.groups.{group['label']}.{name}: {type(self.inner).__name__} has no such setting.")
-        if fused and isinstance(self.inner, SGD):
+        if is_fused and isinstance(self.inner, SGD):
             # Fused SGD fails when a parameter gets its first gradient late. Zeros give the same first step.
             for tensor in (each for group in self.inner.param_groups if group["momentum"] for each in group["params"]):
                 self.inner.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
@@ -136,7 +137,10 @@ class Optimizer:
             closure()
         self.partition.before_update()
         self._seed(step)
-        self.inner.step(evaluate) if closure else self.inner.step()
+        if closure:
+            self.inner.step(evaluate)
+        elif not (self.is_fused_adam and fused.step(self.inner)):
+            self.inner.step()
         self.partition.after_update()
 
     @torch.no_grad()

@@ -81,8 +81,8 @@ def classification(
         )
     targets = targets.long()
     counted = targets != IGNORED
-    samples = counted.sum()
-    accuracy = (logits.argmax(1) == targets).sum() / samples
+    samples = counted.count_nonzero()
+    accuracy = (logits.argmax(1) == targets).count_nonzero() / samples
     if class_weights is None:
         loss = functional.cross_entropy(logits, targets, label_smoothing=label_smoothing)
         return {"loss": loss, "count": samples, "accuracy": accuracy}

@@ -6,7 +6,7 @@ from harness import assert_as_plain, result, runs_of
 
 TOPOLOGIES = {
     "ddp": ["gpus=3"],
-    "zero1": ["gpus=3"],
+    "zero1": ["nodes=3", "gpus=1"],  # over the network, as GPUs go; one node's CPU ranks share memory
     "fsdp": ["gpus=3"],
     "hsdp": ["gpus=2", "nodes=2", "strategy.reshard=true"],
 }

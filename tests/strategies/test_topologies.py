@@ -46,18 +46,51 @@ def test_random_topologies_and_sizes(project):
             assert_as_plain(runs_of(project / strategy)[name,], drawn[name])
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_zero1_with_gradients_large_enough_to_go_to_their_owners_alone(project, backend):
-    wide = {"_target_": "runner.zoo.models.MLP", "inputs": 6, "width": 400, "depth": 4, "outputs": 3}
+@pytest.mark.parametrize(
+    "way",
+    ["gpus=3", "nodes=3 gpus=1", pytest.param("gpus=3 backend=mpi", marks=needs_mpi)],
+    ids=["shared", "tcp", "mpi"],
+)
+def test_gradients_large_enough_to_go_in_pieces_and_to_their_owners_alone(project, way):
+    wide = {"_target_": "runner.zoo.models.MLP", "inputs": 6, "width": 700, "depth": 3, "outputs": 3}
     experiment = case(model=wide, optimizer=SGD, task=lab("classify"), train={"clip_norm": 0.3})
     project.run(
-        project.define(experiment), "strategy=zero1", "strategy.bucket_mb=1", "gpus=3", f"backend={backend}", "out=run"
+        "-m", project.define(experiment), "strategy=ddp,zero1", "strategy.bucket_mb=1", *way.split(), "out=sweep"
     )
-    assert_as_plain(project / "run", experiment)
+    for strategy in ("ddp", "zero1"):
+        assert_as_plain(runs_of(project / "sweep")[strategy,], experiment)
+
+
+def test_only_ranks_of_one_machine_share_memory_and_they_do_without_where_it_is_forbidden(project):
+    project.write(
+        "looking.py",
+        "import os, pathlib, runner\n"
+        "def look(model):\n"
+        "    if 'memfd:gradients' in pathlib.Path('/proc/self/maps').read_text():\n"
+        "        pathlib.Path('shared').touch()\n"
+        "def forbid(path, *more, allowed=os.open, **options):\n"
+        "    return allowed('/dev/null/no' if str(path).startswith('/proc/') else path, *more, **options)\n"
+        "if os.path.exists('forbidden') and runner.world().rank == 1:\n"
+        "    os.open = forbid\n",
+    )
+    job = project.define(CASES["awkward"]), "hooks.look._target_=looking.look"
+    project.run(*job, "nodes=2", "gpus=1", "out=apart")
+    assert not (project / "shared").exists()
+    project.run(*job, "gpus=2", "out=together")
+    assert (project / "shared").exists()
+    project.write("forbidden", "")
+    project.run(*job, "gpus=2", "hang_timeout_s=10", "out=without")
+    for name in ("apart", "together", "without"):
+        assert_as_plain(project / name, CASES["awkward"])
 
 
 def test_buckets_wait_for_the_backward_passs_own_collectives(project):
     project.run(
-        project.define(CASES["gathered"]), "gpus=3", "strategy.bucket_mb=0.0001", "hang_timeout_s=10", "out=run"
+        project.define(CASES["gathered"]),
+        "nodes=3",
+        "gpus=1",
+        "strategy.bucket_mb=0.0001",
+        "hang_timeout_s=10",
+        "out=run",
     )
     assert_as_plain(project / "run", CASES["gathered"])

@@ -7,7 +7,7 @@ from harness import assert_recipe_as_plain, importable, needs_libraries, result,
 LIBRARIES = ("pytorch_optimizer", "prodigyopt", "madgrad", "schedulefree")
 EVERY = RECIPES | (OTHERS_OPTIMIZERS if importable(*LIBRARIES) else {})
 JOURNEYS = {
-    "ddp-fsdp": (["gpus=2"], ["strategy=fsdp", "gpus=3"]),
+    "ddp-fsdp": (["nodes=2", "gpus=1"], ["strategy=fsdp", "nodes=1", "gpus=3"]),
     "fsdp-zero1": (["strategy=fsdp", "gpus=2"], ["strategy=zero1", "gpus=3"]),
     "zero1-hsdp": (["strategy=zero1", "gpus=2"], ["strategy=hsdp", "nodes=2", "strategy.reshard=true"]),
 }
