@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 from contenders import DEFAULTS, RIVALS, RUNNER, command, measure, scratch, timed
+from growing import GROWING
 
 SMALL = {"model": {"inputs": 64, "width": 166, "depth": 2, "outputs": 10}, "batch": 128, "steps": 1000}
 WIDE = {"model": {"inputs": 2048, "width": 2048, "depth": 2, "outputs": 10}, "batch": 64, "steps": 60, "rate": 1e-4}
@@ -110,6 +112,7 @@ def checkpoints(rounds):
 def traffic(rounds):
     job = deep(8) | {"ranks": 4, "steps": 15}
     ddp = measure("plain", job)["bytes"]
+    job["more"] = ["nodes=4", "gpus=1"]  # on one node, gradients would not touch the network
     yield header("bytes a step over loopback, 4 ranks", "MB", "of hand-written DDP's")
     for title, name, strategy in (
         ("ddp", "gloo", "ddp"),
@@ -288,39 +291,16 @@ def pretrained(rounds):
 
 
 def growth(rounds):
-    """Whole commands on a job, and on one that is ten times as large in one respect."""
-    synthetic, text = "data=synthetic gpus=2 train.steps=50", "experiment=gpt gpus=2 train.steps=5 data.path=text"
-    jobs = {
-        "samples: 0.2M, 2M": [f"{synthetic} data.samples={n}" for n in (200_000, 2_000_000)],
-        "steps: 1,000, 10,000": [f"{synthetic} data.samples=64000 train.steps={n}" for n in (1000, 10_000)],
-        "parameters: 4M, 41M": [f"{synthetic} train.steps=10 model.width=1024 model.depth={n}" for n in (5, 40)],
-        "runs: 4, 40": [f"{synthetic} -m seed=range({n})" for n in (4, 40)],
-        "text: 100 MB, 1 GB": [f"{text}{n}" for n in (100, 1000)],
-    }
-    yield header("ten times the job", "seconds", "peak MB a rank")
-    with scratch() as folder:
-        for megabytes in (100, 1000):
-            Path(folder, f"text{megabytes}").write_bytes(os.urandom(1_000_000) * megabytes)
-        for number, (title, pair) in enumerate(jobs.items()):
-            outs = [f"run{number}-{size}" for size in range(2)]
-            seconds = [
-                timed([*RUNNER, *job.split(), "device=cpu", f"out={out}"], folder)
-                for job, out in zip(pair, outs, strict=True)
-            ]
-            peaks = [
-                json.loads(next(Path(folder, out).rglob("result.json")).read_text())["timing"]["peak_memory_mb"]
-                for out in outs
-            ]
-            yield f"| {title} | {seconds[0]:.1f}, {seconds[1]:.1f} | {peaks[0]:.0f}, {peaks[1]:.0f} |"
-        for title, line in {
-            "evaluate": "evaluate {}",
-            "export": "export {}",
-            "predict": "predict {0} to={0}.jsonl",
-            "branch, one step": "branch {} from=10 train.steps=11 optimizer.lr=0.1",
-            "resume, one step": "resume {} train.steps=11",
-        }.items():
-            seconds = [timed([*RUNNER, *line.format(f"run2-{size}").split()], folder) for size in range(2)]
-            yield f"| {title}: 4M, 41M parameters | {seconds[0]:.1f}, {seconds[1]:.1f} | |"
+    yield header("seconds for the command", "sizes", "small", "ten times that")
+    for title, (size, *lines) in GROWING.items():
+        cells = []
+        for n in (size, 10 * size):
+            with scratch() as folder:
+                for line in lines:
+                    words = shlex.split(line.format(n=n, more=n + 1))
+                    seconds = timed(words[1:] if words[0] == "!" else [*RUNNER, *words], folder)
+            cells.append(f"{seconds:.1f}")
+        yield f"| {title} | {size:,}; {10 * size:,} | {' | '.join(cells)} |"
 
 
 def gpu(rounds):

@@ -70,3 +70,9 @@ def memory_of(process):
         except psutil.Error:
             continue
     return total / 1e6
+
+
+def clamp(model):
+    """A hook."""
+    for parameter in model.parameters():
+        parameter.clamp_(-1, 1)

@@ -106,7 +106,8 @@ class Probe:
         self.began, self.ended, self.sent = [], [], []
         self.warm = STEPS // 5
         built.register_forward_pre_hook(torch.compiler.disable(self.before) if JOB["compile"] else self.before)
-        register_optimizer_step_post_hook(self.after)
+        if "save_every" in JOB:
+            register_optimizer_step_post_hook(self.after)
 
     def before(self, module, inputs):
         if not module.training:
