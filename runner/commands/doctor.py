@@ -1,11 +1,10 @@
 """`doctor [overrides]`: start the ranks as a run would, once for each available backend, and test them."""
 
 import importlib.util
-import secrets
 import sys
 
 from runner.commands.options import composer_and_overrides
-from runner.config.plan import Plan, check_single, make_plan, output_folder
+from runner.config.plan import Plan, check_single, make_plan, scratch_folder
 from runner.distributed.resolvers import outside_rank
 from runner.errors import INSTALL_MPI, Refused
 from runner.launch import machine, mpiexec
@@ -28,9 +27,7 @@ def main(arguments: list[str]) -> int:
     composer, typed = composer_and_overrides(arguments)
     check_single(typed)
     composed = composer.compose(typed)
-    # Never in the folder itself, which the run with the same overrides is going to want.
-    root = output_folder(composed, sweep=False)
-    root = root.with_name(f"{root.name}-doctor-{secrets.token_hex(2)}")
+    root = scratch_folder(composed, "doctor")
     asked = make_plan(composed, root, typed)
     backends = _backends(asked)
     plans = []

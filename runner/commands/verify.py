@@ -2,7 +2,6 @@
 
 import json
 import math
-import secrets
 import shutil
 import statistics
 from collections.abc import Iterator
@@ -12,12 +11,11 @@ from typing import Any
 
 from runner.commands.options import composer_and_overrides
 from runner.config import checks, frozen, primary
-from runner.config.plan import Plan, check_single, make_plan, output_folder
+from runner.config.plan import Plan, check_single, make_plan, scratch_folder
 from runner.errors import Refused
 from runner.launch import machine, signals, slurm
 from runner.launch.dispatch import Dispatch
 from runner.runs.folder import Run, shown
-from runner.runs.topology import Topology
 
 STEPS = 6
 EVERY_TRIAL: dict[str, Any] = {
@@ -64,20 +62,16 @@ class Tolerance:
     metric: float
 
 
-EXACT, FULL, HALF = (
-    Tolerance(1e-7, 1e-6, 1e-6, 1e-7),
-    Tolerance(1e-4, 1e-2, 0.2, 2e-2),
-    Tolerance(2e-2, 0.25, 0.6, math.inf),
-)
+EXACT = Tolerance(1e-7, 1e-6, 1e-6, 1e-7)
+FULL = Tolerance(1e-4, 1e-2, 0.2, 2e-2)
+HALF = Tolerance(2e-2, 0.25, 0.6, math.inf)
 
 
 def main(arguments: list[str]) -> int:
     composer, typed = composer_and_overrides(arguments)
     check_single(typed)
     composed = composer.compose(typed)
-    # Never in the folder itself, which the run with the same overrides is going to want.
-    root = output_folder(composed, sweep=False)
-    asked = make_plan(composed, root.with_name(f"{root.name}-verify-{secrets.token_hex(2)}"), typed)
+    asked = make_plan(composed, scratch_folder(composed, "verify"), typed)
     if asked.config.cluster.print_script:
         raise Refused("verify needs the results of its runs: leave cluster.print_script out.")
     trials = Trials(asked)
@@ -102,7 +96,9 @@ class Trials:
     def compare(self) -> Iterator[bool]:
         """Says how each comparison went, as soon as it is known."""
         config, topology = self.asked.config, self.topology
-        share = min(-(-config.train.batch_size // topology.size), _number(config.train.micro_batch_size))
+        share = -(-config.train.batch_size // topology.size)
+        if isinstance(config.train.micro_batch_size, int):
+            share = min(share, config.train.micro_batch_size)
         neutral = {"sync_batchnorm": False, "callbacks": {}}
         alone = (
             neutral | self._resized(1, 1) | {"strategy": primary.shipped_option("strategy", "ddp"), "train.workers": 0}
@@ -176,16 +172,8 @@ class Trials:
             "nodes": nodes,
             "gpus": gpus[:per_node] if isinstance(gpus, list) else per_node,
             "backend": backend,
-            "device": _device(self.topology),
+            "device": "cpu" if self.topology.device == "cpu" else "auto",
         }
-
-
-def _device(topology: Topology) -> str:
-    return "cpu" if topology.device == "cpu" else "auto"
-
-
-def _number(size: Any) -> Any:
-    return size if isinstance(size, int) else math.inf
 
 
 def _shortened(asked: Plan) -> dict[str, Any]:

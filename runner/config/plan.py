@@ -59,6 +59,12 @@ def output_folder(composed: DictConfig, *, sweep: bool) -> Path:
     return folder
 
 
+def scratch_folder(composed: DictConfig, command: str) -> Path:
+    """Beside the run's folder, which the run with the same overrides is going to want."""
+    folder = output_folder(composed, sweep=False)
+    return folder.with_name(f"{folder.name}-{command}-{secrets.token_hex(2)}")
+
+
 def make_plan(composed: DictConfig, folder: Path, overrides: Sequence[str]) -> Plan:
     for name in ("cluster", "strategy", "model", "data", "task", "optimizer", "scheduler", "tracker"):
         if composed.get(name) is not None and not OmegaConf.is_dict(composed[name]):

@@ -1,10 +1,20 @@
 """Rows of a Hugging Face table, straight from its Arrow memory. Its own formatter takes several times as long."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy
 import torch
+
+
+def readers(dataset: Any, like: Any) -> list[Callable[[list[int], Any], Any]]:
+    """If `dataset` is a table: functions of indices and unused seeds that may give a collated batch, quickest first."""
+    if not hasattr(dataset, "__getitems__") or not hasattr(dataset, "column_names"):
+        return []
+    rows = cache(lambda: Rows(dataset, like))
+    in_torch_format = getattr(dataset, "format", {}).get("type") == "torch"
+    return [*[lambda indices, _: rows()(indices)] * in_torch_format, lambda indices, _: dataset[indices]]
 
 
 class Rows:

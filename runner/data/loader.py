@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy
@@ -177,11 +177,8 @@ class IndexLoader(Loader):
             return collate(fetch(indices))
         ways = [Shortcut(partial(self._one_by_one, torch.default_generator.manual_seed), {torch.default_generator})]
         if not moved:
-            is_table = fetch and hasattr(dataset, "column_names") and not self.collate_fn
-            ways = [Shortcut(lambda indices, _: dataset[indices], collates=True)] if is_table else []
-            if is_table and getattr(dataset, "format", {}).get("type") == "torch":
-                rows = cache(lambda: arrow.Rows(dataset, wanted))
-                ways.insert(0, Shortcut(lambda indices, _: rows()(indices), collates=True))
+            readers = [] if self.collate_fn else arrow.readers(dataset, wanted)
+            ways = [Shortcut(read, collates=True) for read in readers]
             ways += [Shortcut(lambda indices, _: fetch(indices))] if fetch else []
             ways += [Shortcut(lambda indices, _: [dataset[index] for index in indices])]
         for way in (each for each in ways if moved <= each.seeded):

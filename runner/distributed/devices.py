@@ -17,6 +17,7 @@ from runner.distributed.resolvers import Rank
 from runner.errors import Failure
 from runner.runs.topology import Topology, cores, threads_from_environment
 
+HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}  # by `precision`
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 

@@ -65,7 +65,7 @@ def judge(root: Path) -> int:
     if _is_ours(Run(root)) and not any(result["alive"] for result in results):
         for run, result in zip(runs, results, strict=True):
             run.update(status=result["status"], error=result["error"])
-        _enter(runs[0])
+        importer.enter(runs[0])
         plans = {run: Plan(run.path, values := run.config(), frozen.load(values), []) for run in runs}
         due = halving.advance(runs, plans[runs[0]].config.sweep)
         slurm.submit([plans[run] for run in due], root, Follower(root, verbose=True), then_judge=True)
@@ -86,18 +86,12 @@ def _take(run: Run) -> Config | None:
     ):
         lock.release(run.path)
         return None
-    _enter(run)
+    importer.enter(run)
     return frozen.load(run.config())
 
 
 def _is_ours(run: Run) -> bool:
     return (run.job() or {"id": _job_id()})["id"] == _job_id()
-
-
-def _enter(run: Run) -> None:
-    os.chdir(run.about()["cwd"])
-    sys.path.insert(0, os.getcwd())
-    importer.import_from(run.code())
 
 
 def _start(run: Run, config: Config, cpus: int) -> Processes:

@@ -11,7 +11,15 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+from runner.runs.folder import Run
 from runner.runs.snapshot import read
+
+
+def enter(run: Run) -> None:
+    """Go to the run's working directory, and import from its snapshot."""
+    os.chdir(run.about()["cwd"])
+    sys.path.insert(0, os.getcwd())
+    import_from(run.code())
 
 
 def import_from(snapshot: Path) -> None:

@@ -37,7 +37,6 @@ from runner.strategies.base import (
 from runner.strategies.lockstep import Lockstep
 
 LONE_LAYER_FROM = 250_000  # parameters that make a bare layer worth collectives of its own
-HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 MIXED_TYPES = re.compile(r"BFloat16|Half|bfloat16|float16")
 
 
@@ -79,7 +78,7 @@ class FSDP(Strategy):
             raise Refused("strategy.reshard takes true, false or auto; .whole and .replicated take lists.")
         blocks.refuse_sparse_gradients(model)
         self.model, self.context, self.whole, self.replicated = model, context, whole, replicated
-        self.half = HALF.get(context.config.precision) if half else None
+        self.half = devices.HALF.get(context.config.precision) if half else None
         self.mesh, self.root, self.units = self.make_mesh(), Root(model), self._units()
         self.muted, self.used = False, set[Tensor]()
         self.wholes: dict[Tensor, Tensor] = {}
@@ -167,7 +166,9 @@ class FSDP(Strategy):
     @contextmanager
     def unsharded(self, on_host: bool = False) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(shards.whole_tensors(self.model, self.context, on_host, self.wholes))
+            stack.enter_context(
+                shards.on_host(self.model, self.context) if on_host else shards.gathered(self.model, self.wholes)
+            )
             for hooks, ours in self.hooks:  # a block that is called now must gather nothing
                 stack.callback(hooks.update, before := dict(hooks))
                 stack.callback(hooks.clear)
@@ -264,9 +265,8 @@ class FSDP(Strategy):
             for name, parameter in gathered.items():
                 self.watched[parameter] = name
                 shards.with_attributes(parameter, sharded[name])
-                if (
-                    type(parameter) is nn.Parameter and not self.context.config.compile
-                ):  # whose `.data` is `.detach()` already
+                # In compiled code, `.data` is `.detach()` already.
+                if type(parameter) is nn.Parameter and not self.context.config.compile:
                     parameter.__class__ = WatchedParameter
                 if parameter.requires_grad:
                     parameter.register_hook(partial(self._on_gradient, sharded[name]))

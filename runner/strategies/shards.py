@@ -90,49 +90,59 @@ class WholeCopies(Partition):
 
 
 @contextmanager
-def whole_tensors(model: nn.Module, context: Context, on_host: bool, kept: dict[Tensor, Tensor]) -> Iterator[None]:
-    """Puts whole tensors in the place of the model's shards. Those `on_host` are rank 0's copies, for reading.
+def on_host(model: nn.Module, context: Context) -> Iterator[None]:
+    """Meanwhile rank 0's model has whole copies on the CPU, for reading."""
+    copies = {}
+    for tensor in (*model.parameters(), *model.buffers()):
+        values = whole(tensor)
+        if context.rank == 0:
+            copy = values.to("cpu", copy=True)
+            copies[tensor] = nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
+    with _replaced(model, copies):
+        yield
 
-    The others are the same objects each time, since a hook may remember them. Meanwhile `kept` has them, empty.
+
+@contextmanager
+def gathered(model: nn.Module, wholes: dict[Tensor, Tensor]) -> Iterator[None]:
+    """Meanwhile the model has whole tensors in the place of its shards, which then take over any change.
+
+    They are the same objects each time, since a hook may remember them. In between `wholes` has them, empty.
     """
+    shards: list[Tensor] = [each for each in model.parameters() if isinstance(each, DTensor)]
+    for shard in shards:
+        values = whole(shard)
+        wholes.setdefault(shard, with_attributes(nn.Parameter(values, shard.requires_grad), shard)).data = values
+        wholes[shard].grad = None if shard.grad is None else whole(shard.grad)
+    with _replaced(model, wholes) as places:
+        yield
+        for module, name, shard in places:
+            changed = getattr(module, name)
+            local(shard).copy_(changed.detach()[rows(shard)])
+            shard.requires_grad_(changed.requires_grad)
+            if changed.grad is None:
+                shard.grad = None
+            elif shard.grad is not None:
+                local(shard.grad).copy_(changed.grad[rows(shard)])
+    for each in wholes.values():
+        each.grad, each.data = None, each.new_empty(0)
+
+
+@contextmanager
+def _replaced(model: nn.Module, others: dict[Tensor, Tensor]) -> Iterator[list[tuple[nn.Module, str, Tensor]]]:
     places = [
         (module, name, tensor)
         for module in model.modules()
         for named in (module.named_parameters, module.named_buffers)
         for name, tensor in named(recurse=False, remove_duplicate=False)
-        if on_host or isinstance(tensor, DTensor)
+        if tensor in others
     ]
-    wholes: dict[Tensor, Tensor] = {}
-    for tensor in dict.fromkeys(tensor for _, _, tensor in places):
-        values = whole(tensor)
-        if on_host:
-            values = tensor if context.rank else values.to("cpu", copy=True)
-            wholes[tensor] = (
-                nn.Parameter(values, tensor.requires_grad)
-                if isinstance(tensor, nn.Parameter) and not context.rank
-                else values
-            )
-            continue
-        wholes[tensor] = kept.setdefault(tensor, with_attributes(nn.Parameter(values, tensor.requires_grad), tensor))
-        wholes[tensor].data = values
-        wholes[tensor].grad = None if tensor.grad is None else whole(tensor.grad)
     for module, name, tensor in places:
-        setattr(module, name, wholes[tensor])
+        setattr(module, name, others[tensor])
     try:
-        yield
+        yield places
     finally:
         for module, name, tensor in places:
-            if not on_host:
-                changed = getattr(module, name)
-                local(tensor).copy_(changed.detach()[rows(tensor)])
-                tensor.requires_grad_(changed.requires_grad)
-                if changed.grad is None:
-                    tensor.grad = None
-                elif tensor.grad is not None:
-                    local(tensor.grad).copy_(changed.grad[rows(tensor)])
             setattr(module, name, tensor)
-        for each in kept.values():
-            each.grad, each.data = None, each.new_empty(0)
 
 
 @torch.no_grad()

@@ -14,9 +14,8 @@ def step(adam: Any) -> bool:
     hooks = adam._optimizer_step_pre_hooks, adam._optimizer_step_post_hooks
     if any(hooks) or base._global_optimizer_pre_hooks or base._global_optimizer_post_hooks:
         return False
-    if "/torch/optim/" not in getattr(
-        getattr(adam.step, "__code__", None), "co_filename", ""
-    ):  # someone has wrapped it
+    source = getattr(getattr(adam.step, "__code__", None), "co_filename", "")
+    if "/torch/optim/" not in source:  # someone has wrapped it
         return False
     calls = []
     for group in adam.param_groups:

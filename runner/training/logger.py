@@ -28,6 +28,7 @@ from runner.training.progress import Progress
 
 LINES = "metrics.jsonl"
 PROGRESS_S = 0.25
+BETWEEN_WRITES_S = 0.1  # a thread that woke for each line of a quick run would take turns with it
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Logger:
         self.unwritten: dict[str, bytearray] = {}
         self.fields: dict[str, Any] = {}  # for result.json
         self.lock, self.writing, self.news = threading.Lock(), threading.Lock(), threading.Event()
+        self.saving = threading.Event()  # a checkpoint counts on what has been logged
         self.at_rung: dict[str, Any] = {}  # scores for result.json alone, which no checkpoint holds
         self.writer: Any = None
         self.began = time.monotonic()
@@ -125,6 +127,7 @@ class Logger:
 
     def state_dict(self) -> dict[str, Any]:
         self._flush_callbacks_writer()
+        self.saving.set()
         return {"sizes": dict(self.sizes)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -174,6 +177,8 @@ class Logger:
             except OSError:  # all is still in memory
                 time.sleep(0.5)
                 self.news.set()
+            self.saving.wait(BETWEEN_WRITES_S)
+            self.saving.clear()
 
     def _write(self) -> None:
         with self.writing:

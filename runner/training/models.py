@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from runner.config import targets
@@ -11,9 +10,8 @@ from runner.data import trees
 from runner.data.seeding import seed_all
 from runner.distributed import devices
 from runner.distributed.context import Context
+from runner.distributed.devices import HALF
 from runner.errors import Refused
-
-HALF = (torch.float16, torch.bfloat16)
 
 
 def build(context: Context, needs_values: bool, first_pass: Callable[[nn.Module], None]) -> nn.Module:
@@ -49,7 +47,7 @@ def prepare(root: nn.Module, precision: str) -> None:
     root.train()
     for module in resting:
         module.eval()
-    if not any(each.requires_grad and each.dtype in HALF for each in root.parameters()):
+    if not any(each.requires_grad and each.dtype in HALF.values() for each in root.parameters()):
         return
     mixed = precision in ("bf16", "fp16")  # autocast then brings frozen weights and fp32 inputs together
     for module in root.modules():
@@ -72,7 +70,7 @@ def _resting(module: nn.Module) -> list[nn.Module]:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALF else tensor
+    return tensor.float() if tensor.dtype in HALF.values() else tensor
 
 
 def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

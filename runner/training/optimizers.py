@@ -64,7 +64,8 @@ def build(key: str, node: Node, parameters: Parameters, context: Context, strate
         decayed = [name for name in members if not (spares and left[name].ndim < 2)]
         both = [settings | {"params": decayed}, settings | {"params": spared, "weight_decay": 0.0}]
         groups[owner] += [group | {"label": label} for group in both if group["params"]]
-        left = {name: each for name, each in left.items() if name not in set(members)} if members else left
+        for name in members:
+            del left[name]
     optimizers = {
         own: Optimizer(own, nodes[own], each, parameters, context, strategy) for own, each in groups.items() if each
     }

@@ -25,7 +25,6 @@ from runner.training.optimizers import Optimizer
 from runner.training.schedulers import Scheduler
 from runner.training.tasks import Output, read_output
 
-AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_SCALE, LEAST_LOSS_SCALE = 2.0**16, 2000, 2.0**-4
 
 
@@ -40,7 +39,7 @@ class Forward:
         self.count_stays = hasattr(getattr(task, "func", task), "defined_when_empty")
 
     def __call__(self, function: Task, batch: Batch, micro_batch: MicroBatch, seed: int) -> Any:
-        context, dtype = self.context, AUTOCAST.get(self.context.config.precision)
+        context, dtype = self.context, devices.HALF.get(self.context.config.precision)
         context.micro_batches, context.padding = len(batch.micro_batches), micro_batch.padding
         data = trees.to_device(micro_batch.data, context.device)
         seed_all(seed, self.generators)

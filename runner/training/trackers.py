@@ -159,9 +159,7 @@ def main(run: Run) -> int:
     """Until standard input is closed."""
     signals.disregard(*signals.STOP_SIGNALS, signal.SIGHUP)
     os.nice(10)
-    os.chdir(run.about()["cwd"])
-    sys.path.insert(0, os.getcwd())
-    importer.import_from(run.code())
+    importer.enter(run)
     with lock.held(run.path / "tracker"):
         sender, pause, last_tries = Sender(run), PAUSE_S, 3
         while last_tries:

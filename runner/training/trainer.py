@@ -70,11 +70,8 @@ class Trainer:
             if batch.ends_epoch:
                 phase.end_epoch(progress.step)
         self.loader.advance(batch)
-        progress.step, progress.epoch, progress.ends_epoch = (
-            progress.step + 1,
-            self.loader.cursor.epoch,
-            batch.ends_epoch,
-        )
+        progress.step += 1
+        progress.epoch, progress.ends_epoch = self.loader.cursor.epoch, batch.ends_epoch
         experiment.share_buffers()
         experiment.hooks.after_step()
         self.context.heartbeat.step, self.context.heartbeat.unsaved = progress.step, True
@@ -208,8 +205,7 @@ class Trainer:
     def save(self) -> None:
         """In the background."""
         self.stage()
-        self.checkpointer.start()
-        self.saved_at = self.sync_point.now
+        self.write()
 
     def save_and_wait(self) -> None:
         self.stage(in_place=True)
@@ -220,8 +216,11 @@ class Trainer:
 
     def write_best_if_due(self) -> None:
         if self.checkpointer.staged and self.sync_point.now - self.saved_at >= BEST_WAITS_S:
-            self.checkpointer.start()
-            self.saved_at = self.sync_point.now
+            self.write()
+
+    def write(self) -> None:
+        self.checkpointer.start()
+        self.saved_at = self.sync_point.now
 
     def stage(self, in_place: bool = False) -> None:
         progress = self.progress

@@ -99,7 +99,7 @@ def become_rank(run: Run, place: Rank, store: "Store | None" = None) -> NoReturn
     topology, values, about = Topology.of(run), run.config(), run.about()
     watchdog = Watchdog(run, place)
     try:
-        _prepare_process(run, place, about["cwd"])
+        _prepare_process(run, place)
         values = frozen.changed(values, run.result().get("adapted", {}))
         os.environ.update(frozen.resolve_environment(values))
         config, command = frozen.load(values), about.get("command", "train")
@@ -156,7 +156,7 @@ def import_torch(*more: str) -> None:
         gc.enable()
 
 
-def _prepare_process(run: Run, place: Rank, cwd: str) -> None:
+def _prepare_process(run: Run, place: Rank) -> None:
     programs.redirect_output(run.log(place.rank))
     console.forgive()
     faulthandler.enable()
@@ -164,9 +164,7 @@ def _prepare_process(run: Run, place: Rank, cwd: str) -> None:
     multiprocessing.set_start_method("fork", force=True)
     resolvers.settle_in(place)
     os.environ.update(RANK=str(place.rank), LOCAL_RANK=str(place.local_rank), WORLD_SIZE=str(place.size))
-    os.chdir(cwd)
-    sys.path.insert(0, os.getcwd())
-    importer.import_from(run.code())
+    importer.enter(run)
     _be_a_hydra_job(run)
 
 
