@@ -6,10 +6,10 @@ from functools import lru_cache
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from runner.distributed import collectives
 from runner.distributed.context import Context
 
 LARGE_MODEL = 25_000_000  # parameters, from which memory counts for more than speed
@@ -115,9 +115,9 @@ def whole(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor.detach()
     group, own = tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1), local(tensor)
-    parts = own.new_zeros(group.size(), -(-len(tensor) // group.size()), *tensor.shape[1:])
+    parts = own.new_empty(group.size(), -(-len(tensor) // group.size()), *tensor.shape[1:])
     parts[group.rank(), : len(own)] = own
-    dist.all_gather(list(parts), parts[group.rank()].clone(), group=group)
+    collectives.all_gather(parts.view(-1), parts[group.rank()].view(-1), group)
     return parts.flatten(0, 1)[: len(tensor)]
 
 

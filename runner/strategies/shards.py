@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from runner.data import trees
+from runner.distributed import collectives
 from runner.distributed.context import Context
 from runner.strategies.base import Parameters, Partition, local, rows, share_out, whole
-
-# torch 2.13 renamed these.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def with_attributes(copy: nn.Parameter, original: Tensor) -> nn.Parameter:
@@ -177,9 +173,8 @@ def configure(unit: Any, context: Context) -> None:
     """Sums, not averages; of every parameter, used or not; and timed."""
     unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)
-    on_gloo = dist.get_backend() == "gloo"  # whose own two take twice as long
-    unit.set_custom_all_gather(Timed(partial(_gather_by_broadcasts, context) if on_gloo else _all_gather, context))
-    unit.set_custom_reduce_scatter(Timed(_scatter_by_all_reduce if on_gloo else _reduce_scatter, context))
+    unit.set_custom_all_gather(Timed(collectives.all_gather, context))
+    unit.set_custom_reduce_scatter(Timed(collectives.reduce_scatter, context))
     if hasattr(unit, "set_reduce_scatter_unused_params"):
         unit.set_reduce_scatter_unused_params(True, recurse=False)
 
@@ -198,14 +193,3 @@ def send_unused_too(unit: nn.Module, gathered: list[nn.Parameter]) -> None:
 
     if not hasattr(unit, "set_reduce_scatter_unused_params"):
         unit.register_forward_hook(torch.compiler.disable(after_forward), prepend=True)
-
-
-def _gather_by_broadcasts(context: Context, output: Tensor, own: Tensor, group: Any, async_op: bool = False) -> None:
-    parts = output.view(group.size(), -1)
-    parts[group.rank()].copy_(own)
-    context.wait([dist.broadcast(part, group=group, group_src=n, async_op=True) for n, part in enumerate(parts)])
-
-
-def _scatter_by_all_reduce(own: Tensor, summed: Tensor, group: dist.ProcessGroup, op: Any) -> None:
-    dist.all_reduce(summed, op, group)  # in place: FSDP has made `summed` for this call alone
-    own.copy_(summed.view(group.size(), -1)[group.rank()])

@@ -5,7 +5,7 @@ import io
 import json
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from runner.training.experiment import Experiment
 from runner.training.phase import Forward
 
 Columns = dict[str, Any]  # by name, a tensor or a list with one entry for each sample
+NO_TABLE = "predict: the samples' outputs differ in shape, so they fit no table. Use to=FILE.jsonl."
 
 
 def write(experiment: Experiment, target: Path) -> int:
@@ -32,16 +33,19 @@ def write(experiment: Experiment, target: Path) -> int:
     context, node = experiment.context, experiment.context.config.predict
     function = targets.function("predict", node) if node else _call_model
     inference = Inference(blocks.compiled(function, context.config), Forward(context, experiment.strategy, function))
+    encode: Callable[[Columns], Any] = {".csv": _csv, ".jsonl": _jsonl}.get(target.suffix, dict)
     rows = 0
 
-    def in_order() -> Iterator[Columns]:
+    def in_order() -> Iterator[Any]:
+        """Each rank encodes its own rows, since writing numbers as text can take longer than the model."""
         nonlocal rows
         for loader in experiment.loaders.values():
             for _, micro_batch, returned in inference.over(loader):
                 own = {} if micro_batch.padding else _columns(trees.to_host(returned), micro_batch.samples)
-                for columns in filter(None, context.gather_object(own)):
-                    rows += len(next(iter(columns.values())))
-                    yield columns
+                chunks = context.gather_object((micro_batch.samples, encode(own)) if own else None)
+                for samples, chunk in filter(None, chunks):
+                    rows += samples
+                    yield chunk
 
     with context.heartbeat.doing("predicting", patient=False):
         if context.rank > 0:
@@ -49,7 +53,7 @@ def write(experiment: Experiment, target: Path) -> int:
         elif target.suffix == ".safetensors":
             _safetensors(in_order(), target)
         else:
-            export.write_whole(target, (_csv if target.suffix == ".csv" else _jsonl)(in_order()))
+            export.write_whole(target, _under_one_header(in_order()) if target.suffix == ".csv" else in_order())
     return rows
 
 
@@ -84,37 +88,45 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _rows(chunks: Iterable[Columns]) -> Iterator[dict[str, Any]]:
-    for columns in chunks:
-        finite = [
-            isinstance(each, Tensor) and not each.is_complex() and each.isfinite().all() for each in columns.values()
-        ]
-        values = [each.tolist() if ok else _plain(each) for each, ok in zip(columns.values(), finite, strict=True)]
-        yield from (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))
+def _values(column: Any) -> list[Any]:
+    is_finite = isinstance(column, Tensor) and not column.is_complex() and column.isfinite().all()
+    return column.tolist() if is_finite else _plain(column)
 
 
-def _jsonl(chunks: Iterable[Columns]) -> Iterator[bytes]:
-    return (json.dumps(row, ensure_ascii=False, default=str).encode() + b"\n" for row in _rows(chunks))
+def _jsonl(columns: Columns) -> bytes:
+    encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
+    rows = zip(*map(_values, columns.values()), strict=True)
+    return "".join(encode(dict(zip(columns, row, strict=True))) + "\n" for row in rows).encode()
 
 
-def _csv(chunks: Iterable[Columns]) -> Iterator[bytes]:
-    """A vector becomes the columns NAME.0, NAME.1 and so on."""
+def _csv(columns: Columns) -> tuple[bytes, bytes]:
+    """The header and the rows."""
+    flat = dict(pair for name, column in columns.items() for pair in _flat(str(name), _values(column)))
+    csv.writer(header := io.StringIO()).writerow(map(csv_cell, flat))
+    csv.writer(rows := io.StringIO()).writerows(zip(*flat.values(), strict=True))
+    return header.getvalue().encode(), rows.getvalue().encode()
 
-    def flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if not isinstance(value, list | dict):
-            yield name, value
-            return
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from flat(f"{name}.{key}", item)
 
-    header: list[str] = []
-    for row in _rows(chunks):
-        cells = dict(pair for name, value in row.items() for pair in flat(name, value))
-        if header and list(cells) != header:
-            raise Refused("predict: the samples' outputs differ in shape, so they fit no table. Use to=FILE.jsonl.")
-        lines = [cells.values()] if header else [header := list(cells), cells.values()]
-        csv.writer(text := io.StringIO()).writerows([map(csv_cell, line) for line in lines])
-        yield text.getvalue().encode()
+def _flat(name: str, values: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
+    """A column of vectors becomes the columns NAME.0, NAME.1 and so on."""
+    kinds = set(map(type, values))
+    if not kinds & {list, dict}:
+        yield name, values if kinds <= {int, float} else list(map(csv_cell, values))
+        return
+    if len(kinds) > 1 or len(set(map(tuple if dict in kinds else len, values))) > 1:
+        raise Refused(NO_TABLE)
+    for key in values[0] if dict in kinds else range(len(values[0])):
+        yield from _flat(f"{name}.{key}", [value[key] for value in values])
+
+
+def _under_one_header(chunks: Iterable[tuple[bytes, bytes]]) -> Iterator[bytes]:
+    first = None
+    for header, rows in chunks:
+        if first is None:
+            yield (first := header)
+        if header != first:
+            raise Refused(NO_TABLE)
+        yield rows
 
 
 def _safetensors(chunks: Iterable[Columns], target: Path) -> None:

@@ -42,7 +42,7 @@ def test_predict_gives_each_sample_once_and_in_order(trained):
     rows = [json.loads(line) for line in (trained / "deep/all.jsonl").read_text().splitlines()]
     assert [(row["id"], row["target"]) for row in rows] == list(zip(ids, targets.tolist(), strict=True))
     torch.testing.assert_close(torch.tensor([row["scores"] for row in rows]), wanted)
-    trained.run("predict", "experiment=case", "weights=run/model.safetensors", "to=all.csv", named)
+    trained.run("predict", "experiment=case", "weights=run/model.safetensors", "to=all.csv", named, "gpus=3")
     header, *lines = csv.reader((trained / "all.csv").open())
     assert header == ["id", "scores.0", "scores.1", "scores.2", "target"]
     assert [line[0] for line in lines] == [f"'{each}" for each in ids]

@@ -119,10 +119,14 @@ def test_the_report_sorts_in_a_browser_with_no_network(halved, tmp_path):
 
 
 @needs_slurm
-def test_on_slurm_nothing_has_to_stay_alive(on_slurm):
+@pytest.mark.parametrize("wait", [False, True])
+def test_on_slurm_nothing_has_to_stay_alive_and_a_command_that_does_follows_every_round(on_slurm, wait):
     project = on_slurm
-    project.run("-m", project.define(EXPERIMENT), GRID[0], *SLURM, "cluster.wait=false", "out=sweep")
-    wait_for(lambda: not slurm(project, "squeue", "-h"), seconds=300)
+    output = project.run("-m", project.define(EXPERIMENT), GRID[0], *SLURM, f"cluster.wait={wait}", "out=sweep")
+    if wait:
+        assert output.count("goes on as SLURM job") == 3 and "pruned" in output.rpartition("optimizer.lr ")[2]
+    else:
+        wait_for(lambda: not slurm(project, "squeue", "-h"), seconds=300)
     runs = runs_of(project / "sweep")
     assert {rate: result(folder)["step"] for (rate,), folder in runs.items()} == expected_steps((0,))
     assert sorted(result(folder)["status"] for folder in runs.values()) == ["completed", "pruned", "pruned", "pruned"]
