@@ -190,24 +190,31 @@ def phases(rounds):
 def halving(rounds):
     import recipes
 
-    config = f"""-m sweep.halving=3 device=cpu train.steps={recipes.GRID_STEPS} out=run eval.batch_size=1024
-        optimizer.lr={",".join(map(str, recipes.RATES))} model._target_=recipes.mlp model.inputs=32 model.outputs=10
-        model.width={",".join(map(str, recipes.WIDTHS))} model.depth={",".join(map(str, recipes.DEPTHS))}
-        data.train._target_=recipes.points +data.train.samples={recipes.GRID_STEPS * recipes.BATCH} +data.train.seed=1
+    rates, widths, depths = (",".join(map(str, values)) for values in recipes.GRID.values())
+    config = f"""-m sweep.halving=3 device=cpu out=run eval.batch_size=1024 eval.every_steps=99999
+        optimizer.lr={rates} model._target_=recipes.mlp model.inputs=32 model.outputs=10
+        model.width={widths} model.depth={depths}
+        data.train._target_=recipes.points +data.train.samples={recipes.GRID_SAMPLES} +data.train.seed=1
         data.val._target_=recipes.points +data.val.samples=1024 +data.val.seed=2"""
-    two = ["sh", "-c", '"$0" recipes.py grid 0 & "$0" recipes.py grid 1 && wait', sys.executable]
-    seconds, losses = ([], []), ([], [])
-    for _ in range(rounds):
-        with scratch() as folder:
-            seconds[0].append(timed(two, folder))
-            losses[0].append(json.loads(Path(folder, "report.json").read_text()))
-            seconds[1].append(timed([*RUNNER, *config.split()], folder))
-            results = [json.loads(file.read_text()) for file in Path(folder).glob("run/*/result.json")]
-            losses[1].append(next(each["metrics"]["val/loss"] for each in results if each["status"] == "completed"))
-    ratio = statistics.median(seconds[0]) / statistics.median(seconds[1])
-    yield header("a grid of 27", "Optuna's pruner with Lightning", "runner", "ratio")
-    yield f"| seconds to the best setting | {spread(seconds[0])} | {spread(seconds[1])} | {ratio:.2f}x |"
-    yield f"| its validation loss | {spread(losses[0])} | {spread(losses[1])} | |"
+    optuna = ["sh", "-c", '"$0" recipes.py optuna $1 0 & "$0" recipes.py optuna $1 1 && wait', sys.executable]
+    # Ray listens on every interface and reports its use, so it gets a network of its own.
+    ray = 'ip link set lo up && RAY_USAGE_STATS_ENABLED=0 HOME="$PWD" RAY_TMPDIR="$PWD" "$0" recipes.py ray $1'
+    rivals = optuna, ["unshare", "--map-root-user", "--net", "sh", "-c", ray, sys.executable]
+    yield header("a grid of 27", "Optuna with Lightning", "Ray Tune's ASHA", "runner", "ratio")
+    for steps in (1350, 13_500):
+        seconds, losses = ([], [], []), ([], [], [])
+        for _ in range(rounds):
+            for number, line in enumerate(rivals):
+                with scratch() as folder:
+                    seconds[number].append(timed([*line, str(steps)], folder))
+                    losses[number].append(json.loads(Path(folder, "report.json").read_text()))
+            with scratch() as folder:
+                seconds[2].append(timed([*RUNNER, *config.split(), f"train.steps={steps}"], folder))
+                results = [json.loads(file.read_text()) for file in Path(folder).glob("run/*/result.json")]
+            losses[2].append(next(each["metrics"]["val/loss"] for each in results if each["status"] == "completed"))
+        *theirs, ours = map(statistics.median, seconds)
+        yield f"| {steps:,} steps: seconds | {' | '.join(map(spread, seconds))} | {min(theirs) / ours:.2f}x |"
+        yield f"| the winner's validation loss | {' | '.join(map(spread, losses))} | |"
 
 
 def busy(rounds):
@@ -307,9 +314,9 @@ def gpu(rounds):
     import torch
 
     on_gpu, count = {"device": "cuda", "ranks": 1}, torch.cuda.device_count()
-    yield columns("ms a step, 1 GPU", RIVALS, ["nccl"])
+    yield columns("ms a step, 1 GPU", [*RIVALS, "expert"], ["nccl"])
     for title, job in {"small MLP": SMALL, "small GPT": GPT | {"steps": 300}}.items():
-        yield compare(title, job | on_gpu, rounds, RIVALS, ["nccl"])
+        yield compare(title, job | on_gpu, rounds, RIVALS, ["nccl"], ["expert"])
     yield columns("ms a step, 1 GPU", ["expert"], ["nccl"])
     for compiled in (False, True):
         job = LARGE_GPT | on_gpu | {"compile": compiled, "rate": 1e-4}

@@ -1,9 +1,10 @@
-"""A small GAN and a grid of settings, for the runner to build by name and, as a script, in Lightning."""
+"""A small GAN and a grid of settings, for the runner to build by name and, as a script, in its rivals."""
 
 import json
 import os
 import sys
 import time
+from itertools import chain, repeat
 from pathlib import Path
 
 import torch
@@ -11,8 +12,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-GAN_STEPS, GRID_STEPS, BATCH = 600, 1350, 64
-RATES, WIDTHS, DEPTHS = (1e-4, 1e-3, 1e-2), (16, 64, 256), (1, 2, 3)
+GAN_STEPS, GRID_SAMPLES, BATCH = 600, 86_400, 64
+GRID = {"rate": (1e-4, 1e-3, 1e-2), "width": (16, 64, 256), "depth": (1, 2, 3)}
 began = []
 
 
@@ -74,7 +75,7 @@ def gan_in_lightning(ranks):
     )
 
 
-def grid_in_optuna(worker):
+def grid_in_optuna(steps, worker):
     """One of two processes that share a study. Each trial reports at the runner's three rungs."""
     import lightning
     import optuna
@@ -82,44 +83,71 @@ def grid_in_optuna(worker):
     class Job(lightning.LightningModule):
         def __init__(self, trial):
             super().__init__()
-            self.trial, self.rate = trial, trial.suggest_categorical("rate", RATES)
-            self.model = mlp(
-                32, trial.suggest_categorical("width", WIDTHS), trial.suggest_categorical("depth", DEPTHS), 10
-            )
+            self.rate, width, depth = (trial.suggest_categorical(*each) for each in GRID.items())
+            self.trial, self.model = trial, mlp(32, width, depth, 10)
 
         def training_step(self, batch, index):
             return functional.cross_entropy(self.model(batch[0]), batch[1])
 
         def on_train_batch_end(self, *_):
-            if self.global_step in (GRID_STEPS // 27, GRID_STEPS // 9, GRID_STEPS // 3, GRID_STEPS):
+            if self.global_step in (steps // 27, steps // 9, steps // 3, steps):
                 self.score = functional.cross_entropy(self.model(validation[0]), validation[1]).item()
                 self.trial.report(self.score, self.global_step)
-                if self.global_step < GRID_STEPS and self.trial.should_prune():
+                if self.global_step < steps and self.trial.should_prune():
                     raise optuna.TrialPruned
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), lr=self.rate)
 
     def objective(trial):
-        lightning.Trainer(accelerator="cpu", max_steps=GRID_STEPS).fit(
+        lightning.Trainer(accelerator="cpu", max_steps=steps).fit(
             job := Job(trial), DataLoader(data, BATCH, shuffle=True)
         )
         return job.score
 
-    data, validation = points(GRID_STEPS * BATCH, 1), points(1024, 2).tensors
-    grid = {"rate": RATES, "width": WIDTHS, "depth": DEPTHS}
-    pruner = optuna.pruners.SuccessiveHalvingPruner(GRID_STEPS // 27, reduction_factor=3)
+    data, validation = points(GRID_SAMPLES, 1), points(1024, 2).tensors
+    pruner = optuna.pruners.SuccessiveHalvingPruner(steps // 27, reduction_factor=3)
     time.sleep(worker)  # one at a time makes the database
     study = optuna.create_study(
         storage="sqlite:///study.db",
         study_name="grid",
         load_if_exists=True,
-        sampler=optuna.samplers.GridSampler(grid),
+        sampler=optuna.samplers.GridSampler(GRID),
         pruner=pruner,
     )
     study.optimize(objective)
     Path(os.environ["BENCHMARK_REPORT"]).write_text(json.dumps(study.best_value))
 
 
+def grid_in_ray(steps):
+    """ASHA around a plain loop, two trials at a time."""
+    import ray
+    from ray import tune
+
+    def train(config):
+        data, validation = points(GRID_SAMPLES, 1), points(1024, 2).tensors
+        model = mlp(32, config["width"], config["depth"], 10)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=config["rate"])
+        batches = chain.from_iterable(repeat(DataLoader(data, BATCH, shuffle=True)))
+        for step, (inputs, targets) in zip(range(1, steps + 1), batches, strict=False):
+            functional.cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step in (steps // 27, steps // 9, steps // 3, steps):
+                tune.report(
+                    {"step": step, "loss": functional.cross_entropy(model(validation[0]), validation[1]).item()}
+                )
+
+    ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
+    asha = tune.schedulers.ASHAScheduler("step", max_t=steps, grace_period=steps // 27, reduction_factor=3)
+    results = tune.Tuner(
+        train,
+        param_space={name: tune.grid_search(list(values)) for name, values in GRID.items()},
+        tune_config=tune.TuneConfig(metric="loss", mode="min", scheduler=asha, reuse_actors=True),
+        run_config=tune.RunConfig(storage_path=os.getcwd(), verbose=0),
+    ).fit()
+    Path(os.environ["BENCHMARK_REPORT"]).write_text(json.dumps(results.get_best_result().metrics["loss"]))
+
+
 if __name__ == "__main__":
-    {"gan": gan_in_lightning, "grid": grid_in_optuna}[sys.argv[1]](int(sys.argv[2]))
+    {"gan": gan_in_lightning, "optuna": grid_in_optuna, "ray": grid_in_ray}[sys.argv[1]](*map(int, sys.argv[2:]))
