@@ -4,6 +4,7 @@ A component has PyTorch's `state_dict` and `load_state_dict`. The tensors among 
 "COMPONENT/KEY" in torch.distributed.checkpoint's format, and the other values in state.pt.
 """
 
+import io
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,7 +20,8 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from runner.checkpoint.folders import STATE, Checkpoint
 from runner.data import trees
-from runner.errors import Failure
+from runner.distributed.context import Context
+from runner.errors import WARNING, Failure
 from runner.runs import migrations
 
 Components = Mapping[str, Stateful]
@@ -54,25 +56,44 @@ class Constants:
 
 
 class Opaque:
-    """A user's object. Its state is rank 0's, and is pickled whole."""
+    """A user's object, whose state is pickled whole: rank 0's, and that of each rank where it differs."""
 
-    def __init__(self, target: Any) -> None:
-        self.target, self.constants = target, Constants(None)
+    def __init__(self, name: str, target: Any, context: Context, on_all_ranks: bool) -> None:
+        self.name, self.target, self.context, self.on_all_ranks = name, target, context, on_all_ranks
+        self.constants = Constants(None)
         with suppress(AttributeError):  # it has no state before its first call
             self.constants = Constants(self._settings(target.state_dict()))
 
     def state_dict(self) -> dict[str, Any]:
-        state = self.target.state_dict()
-        return {
+        """Every rank must call this."""
+        state, context = self.target.state_dict(), self.context
+        values: dict[str, Any] = {
             "state": [state],
             "class": type(self.target).__qualname__,
             "/constants": self.constants.among(self._settings(state)),
         }
+        if self.on_all_ranks and context.size > 1:
+            checksums = context.all_gather_object(trees.checksum(self._settings(state)))
+            values["/ranks"] = context.size if len(set(checksums)) > 1 else None
+            if checksums[context.rank] != checksums[0]:
+                torch.save(state, file := io.BytesIO())
+                values[f"rank {context.rank} of {context.size}"] = Exclusive(file.getvalue())
+        return values
+
+    def destinations(self, stored: dict[str, Any]) -> dict[str, Any]:
+        return {key: None for key in stored if key == f"rank {self.context.rank} of {self.context.size}"}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["class"] != type(self.target).__qualname__:  # another callback, or another task to evaluate with
             return
-        (saved,) = state["state"]
+        context, (saved,) = self.context, state["state"]
+        if own := state.get(f"rank {context.rank} of {context.size}"):
+            saved = _unpickle(io.BytesIO(own), context.device)
+        if state.get("/ranks") not in (None, context.size):
+            context.say(
+                f"{WARNING}{self.name} had another state on each of {state['/ranks']} ranks, and goes on with rank 0's "
+                f"alone. To keep them all, use {state['/ranks']} ranks again."
+            )
         if state.get("/changed") and state["/constants"]:
             saved |= {key: value for key, value in self.target.state_dict().items() if key in state["/constants"]}
         if isinstance(self.target, nn.Module):
@@ -148,11 +169,7 @@ class Reader:
     @cached_property
     def values(self) -> dict[str, dict[str, Any]]:
         """state.pt. A component that is taken out of it is not loaded."""
-
-        def place(storage: Any, tag: str) -> Any:
-            return storage if tag == "cpu" else storage.to(device=self.device)
-
-        saved = torch.load(self.checkpoint.path / STATE, map_location=place, weights_only=False)
+        saved = _unpickle(self.checkpoint.path / STATE, self.device)
         return migrations.state(saved, self.checkpoint.manifest["format"])
 
     @cached_property
@@ -208,6 +225,13 @@ class Reader:
         wanted = getattr(component, "destinations", dict)({name: self.stored[key][1] for name, key in keys.items()})
         read = self.read({keys[name]: destination for name, destination in wanted.items()})
         component.load_state_dict(values | {name: read[keys[name]] for name in wanted})
+
+
+def _unpickle(file: Path | io.BytesIO, device: torch.device) -> Any:
+    def place(storage: Any, tag: str) -> Any:
+        return storage if tag == "cpu" else storage.to(device=device)
+
+    return torch.load(file, map_location=place, weights_only=False)
 
 
 def _fit_buffers(module: nn.Module, state: Mapping[str, Any]) -> None:

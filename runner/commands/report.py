@@ -5,7 +5,6 @@ import html
 import io
 import json
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +14,12 @@ from runner.config.frozen import flatten
 from runner.config.schema import LOGGING, free_keys
 from runner.config.typed import as_number
 from runner.errors import Refused
-from runner.launch import summary
 from runner.runs import state
 from runner.runs.folder import Result, Run, find_runs, shown, write_text
+from runner.runs.ranking import Group, ranked, scores
 from runner.tables import cell, csv_cell
 
 MOST_CURVES, MOST_POINTS, MOST_PLOTS = 10, 200, 8
-
-
-@dataclass
-class Group:
-    settings: dict[str, Any]
-    members: list[tuple[Run, Result]]
-
-    def __post_init__(self) -> None:
-        self.counted, self.spreads = summary.over_runs([result for _, result in self.members])
-        self.label = " ".join(f"{key}={value}" for key, value in self.settings.items()) or "all"
-        self.status = ", ".join(sorted({result["status"] for _, result in self.members}))
 
 
 def main(arguments: list[str]) -> int:
@@ -46,19 +34,8 @@ def main(arguments: list[str]) -> int:
     ]
     if not runs:
         raise Refused(f"there is no run in {', '.join(arguments)}.")
-    results, members = state.states(runs), dict[str, tuple[dict[str, Any], list[Any]]]()
-    for run, result, settings in zip(runs, results, _settings(runs, over), strict=True):
-        members.setdefault(repr(settings), (settings, []))[1].append((run, result))
-    groups, objective = [Group(*each) for each in members.values()], results[0].get("objective", "")
-    sign = -1 if results[0].get("objective_mode") == "max" else 1
-    groups.sort(
-        key=lambda group: (
-            "completed" not in group.status,
-            objective not in group.spreads,
-            sign * group.spreads.get(objective, (0,))[0],
-        )
-    )
-
+    results = state.states(runs)
+    groups, objective = ranked(runs, results, _settings(runs, over)), results[0].get("objective", "")
     root, rows = Path(os.path.abspath(arguments[0])), [_row(group) for group in groups]
     columns = list(dict.fromkeys(name for row in rows for name in row))
     csv.writer(text := io.StringIO()).writerows(
@@ -67,7 +44,10 @@ def main(arguments: list[str]) -> int:
     write_text(root / "report.csv", text.getvalue())
     parts = {
         "title": html.escape(root.name),
-        "about": html.escape(f"{len(runs)} runs; means and deviations over {', '.join(over)}; best {objective} first."),
+        "about": html.escape(
+            f"{len(runs)} runs; means and deviations over {', '.join(over)}. "
+            f"The settings that got furthest come first, and among them the best {objective}."
+        ),
         "settings": _table(rows),
         "curves": _curves(groups[:MOST_CURVES], objective),
         "keys": "".join(_against(key, groups, objective) for key in list(groups[0].settings)[:MOST_PLOTS]),
@@ -119,18 +99,14 @@ def _row(group: Group) -> dict[str, Any]:
         for name, pair in group.spreads.items()
         for kind, value in zip(("mean", "std"), pair, strict=True)
     }
-    return (
-        group.settings
-        | {"runs": len(group.counted)}
-        | spreads
-        | {"status": group.status, "step": min(each["step"] for each in group.counted)}
-    )
+    return group.settings | {"runs": len(group.counted), "status": group.status, "step": group.step} | spreads
 
 
 def _run_row(run: Run, result: Result, group: Group, root: Path) -> dict[str, Any]:
-    row = {"run": os.path.relpath(run.path, root), **group.settings, "status": result["status"], "step": result["step"]}
+    varied = {key: as_number(value) for key, value in run.about().get("varied", {}).items()} | group.settings
+    row = {"run": os.path.relpath(run.path, root), **varied, "status": result["status"], "step": result["step"]}
     optional = {"tags": " ".join(result.get("tags", ())), "error": (result["error"] or "").partition("\n")[0][:300]}
-    return row | summary.scores(result["metrics"]) | {name: value for name, value in optional.items() if value}
+    return row | scores(result["metrics"]) | {name: value for name, value in optional.items() if value}
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
@@ -150,11 +126,11 @@ def _curves(groups: list[Group], objective: str) -> str:
 
     series: dict[str, list[dict[int, list[float]]]] = {}  # by metric and group: the runs' values at each step
     for number, group in enumerate(groups):
-        for file in (file for run, _ in group.members for file in run.path.glob("metrics.jsonl")):
-            for line in map(json.loads, file.read_text().split("\n")[:-1]):
-                for name, value in line.items():
+        for run, result in group.members:
+            for step, metrics in _logged(run, result).items():
+                for name, value in metrics.items():
                     if value is not None and name in group.spreads:
-                        series.setdefault(name, [{} for _ in groups])[number].setdefault(line["step"], []).append(value)
+                        series.setdefault(name, [{} for _ in groups])[number].setdefault(step, []).append(value)
     plots = []
     for name in sorted(series, key=lambda name: name != objective)[:MOST_PLOTS]:
         axes = _axes(xlabel="step", title=name)
@@ -168,21 +144,44 @@ def _curves(groups: list[Group], objective: str) -> str:
     from matplotlib.colors import to_hex
 
     legend = "".join(
-        f'<li><b style="color:{to_hex(f"C{n}")}">■</b> {html.escape(group.label)}</li>'
+        f'<li><b style="color:{to_hex(f"C{n}")}">■</b> {html.escape(_label(group))}</li>'
         for n, group in enumerate(groups)
     )
     return f"<ul>{legend}</ul>{''.join(plots)}"
 
 
+def _logged(run: Run, result: Result) -> dict[int, dict[str, Any]]:
+    """By step. The scores that a run was pruned for are in its result alone."""
+    last = {name: value for name, value in result["metrics"].items() if name.startswith("val/")}
+    logged = {result["step"]: last} if result["status"] in ("pruned", "paused") else {}
+    for file in run.path.glob("metrics.jsonl"):
+        for line in map(json.loads, file.read_text().split("\n")[:-1]):
+            logged.setdefault(line["step"], {}).update(line)
+    return logged
+
+
+def _label(group: Group) -> str:
+    return " ".join(f"{key}={value}" for key, value in group.settings.items()) or "all"
+
+
 def _against(key: str, groups: list[Group], objective: str) -> str:
-    points = [(group.settings[key], *group.spreads[objective]) for group in groups if objective in group.spreads]
-    if not points:
+    groups = [group for group in groups if objective in group.spreads]
+    if not groups:
         return ""
-    values, means, spreads = zip(*points, strict=True)
+    values = [group.settings[key] for group in groups]
     numbers = all(type(value) in (int, float) for value in values)
+    kinds: dict[bool, list[tuple[Any, float, float]]] = {}
+    for group, value in zip(groups, values, strict=True):
+        mean, spread = group.spreads[objective]
+        kinds.setdefault("completed" in group.status, []).append(
+            (value if numbers else str(value)[:24], mean, spread or 0)
+        )
     axes = _axes(xlabel=key, title=objective)
-    places = values if numbers else [str(value)[:24] for value in values]
-    axes.errorbar(places, means, [spread or 0 for spread in spreads], fmt="o", markersize=4, alpha=0.7)
+    for completed, points in kinds.items():
+        look = {"label": "completed"} if completed else {"label": "not completed", "color": "gray"}
+        axes.errorbar(*zip(*points, strict=True), fmt="o", markersize=4, alpha=0.7, **look)
+    if False in kinds:
+        axes.legend(loc="upper right")
     if numbers and min(values) > 0 and max(values) >= 30 * min(values):
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")

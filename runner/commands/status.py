@@ -6,9 +6,9 @@ from pathlib import Path
 
 from runner import tables
 from runner.errors import Refused
-from runner.launch import summary
 from runner.runs import state
 from runner.runs.folder import Result, Run, find_runs
+from runner.runs.ranking import scores
 
 
 def main(arguments: list[str]) -> int:
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
 def _row(run: Run, result: Result) -> dict[str, object]:
     varied = " ".join(f"{key}={value}" for key, value in run.about().get("varied", {}).items())
     note = (result["error"] or "").partition("\n")[0][:100] or result.get("reason")
-    optional = {"job": result.get("job"), "varied": varied, "tags": " ".join(result.get("tags", ())), "note": note}
-    row = {"run": os.path.relpath(run.path), "status": result["status"]}
+    optional = {"job": result.get("job"), "tags": " ".join(result.get("tags", ())), "note": note}
+    row = {"run": os.path.relpath(run.path), **({"varied": varied} if varied else {}), "status": result["status"]}
     row["step"] = f"{result['step']}/{result.get('steps') or '?'}"
-    return row | summary.scores(result["metrics"]) | {name: value for name, value in optional.items() if value}
+    return row | scores(result["metrics"]) | {name: value for name, value in optional.items() if value}

@@ -31,6 +31,7 @@ EVERY_TRIAL: dict[str, Any] = {
     "cluster.wait": True,
     "sweep.runs_per_gpu": 1,
     "sweep.halving": None,
+    "sweep.first_step": 1,
     "compile": False,
     "tracker": {},
 }
@@ -38,7 +39,8 @@ CAUSES = {
     "cut": (
         "The loss is not a mean over single samples. If it is a mean over other items, or weighted, return their "
         "number or total weight as `count`. If it couples samples, as a contrastive or load-balancing term does, "
-        "compute it on runner.gather(...). A counter in the task counts passes: use runner.progress().step."
+        "compute it on runner.gather(...). Or the task carries something from pass to pass: keep a hidden state for "
+        "each sequence, and use runner.progress().step for a counter."
     ),
     "topology": (
         "Something depends on the rank, the worker or their number. Look for runner.world() and torch.distributed in "
@@ -109,7 +111,7 @@ class Trials:
             self.plan("unbroken", "as is", {}),
             self.plan("stopped", "as is", {}),
         )
-        stopped.pause = {"divisor": 2, "first_step": 1}
+        stopped.pause = {"divisor": 2}
         self.dispatch.execute([whole, spread, unbroken, stopped])
         reference = "one process"
         if _ran_out_of_memory(whole) and topology.size > 1 and not signals.received:

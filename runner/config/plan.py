@@ -26,7 +26,7 @@ class Plan:
     overrides: list[str]  # as typed
     about: dict[str, Any] = field(default_factory=dict)  # goes into run.json
     hydra: dict[str, Any] | None = None  # what HydraConfig gives in the ranks
-    pause: dict[str, int] | None = None  # to stop at 1/"divisor" of its length, but not before "first_step"
+    pause: dict[str, int] | None = None  # to stop at 1/"divisor" of its length
     # For a folder that holds the run already: need today's code to be the same, or use this one of the two.
     code: Literal["same", "snapshot", "current"] = "same"
 

@@ -121,7 +121,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Sweep:
-    halving: Annotated[int, AtLeast(2)] | None = key(None, "with 3, the best third go on at each rung", LOGGING)
+    halving: Annotated[int, AtLeast(2)] | None = key(None, "with 3, the best third go on after each round", LOGGING)
     first_step: Count = key(1, "no run is pruned before this step", LOGGING)
     runs_per_gpu: Count = key(1, "one-GPU runs that share a GPU", HARDWARE)
 

@@ -63,6 +63,7 @@ class Dispatch:
     def _halve(self, plans: dict[Run, Plan]) -> None:
         config = next(iter(plans.values())).config
         while not signals.received and (due := halving.advance(list(plans), config.sweep)):
+            self.follower.say(f"halving: {len(due)} of the {len(plans)} runs are due in this round")
             self._start([plans[run] for run in due], then_judge=True)
             if config.cluster.kind == "slurm":  # where a job starts each later round
                 break

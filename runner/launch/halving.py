@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from runner.config.schema import Sweep
 from runner.runs.folder import Result, Run
+from runner.runs.ranking import varied_but_seed
 
 OVER = ("completed", "failed")
 
@@ -22,12 +23,12 @@ def advance(runs: Sequence[Run], settings: Sweep) -> list[Run]:
         return []
     by_settings: dict[str, list[Run]] = {}
     for run in runs:
-        varied = {key: value for key, value in run.about().get("varied", {}).items() if key != "seed"}
-        by_settings.setdefault(repr(varied), []).append(run)
+        by_settings.setdefault(repr(varied_but_seed(run)), []).append(run)
     groups, rungs = list(by_settings.values()), 0
     while settings.halving**rungs < len(groups):
         rungs += 1
-    for divisor in (settings.halving**power for power in range(rungs, -1, -1)):
+    ladder = [settings.halving**power for power in range(rungs, 0, -1)]  # a run's length over each is a rung
+    for divisor in (*ladder, 1):
         left = [run for group in groups for run in group if results[run]["status"] not in OVER]
         if due := [run for run in left if str(divisor) not in results[run].get("rungs", {})]:
             break
@@ -35,12 +36,12 @@ def advance(runs: Sequence[Run], settings: Sweep) -> list[Run]:
             ranked = sorted(groups, key=lambda group: statistics.fmean(_loss(results[run], divisor) for run in group))
             kept = ranked[: math.ceil(len(groups) / settings.halving)]
             groups = [group for group in groups if group in kept]
-    pause = {"divisor": divisor, "first_step": settings.first_step} if divisor > 1 else None
+    pause = {"divisor": divisor} if divisor > 1 else None
     for run, result in results.items():
         status = "queued" if run in due else "paused" if run in left else "pruned"
         if result["status"] not in (*OVER, status) or run in due:
             (run.path / "job.json").unlink(missing_ok=True)
-            run.update(status=status, pause=pause if run in due else None)
+            run.update(status=status, pause=pause if run in due else None, ladder=ladder)
     return due
 
 

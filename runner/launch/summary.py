@@ -1,13 +1,13 @@
 """Results as words and an exit status."""
 
 import signal
-import statistics
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 from runner.launch import signals
 from runner.runs.folder import Result, Run, shown
+from runner.runs.ranking import Group, ranked, scores, varied_but_seed
 from runner.tables import cell, table
 
 NO_GPU = "No GPU found: running on the CPU. device=cpu says that you mean it."
@@ -32,10 +32,6 @@ def exit_status(results: Sequence[Result]) -> int:
 
 def in_a_line(metrics: dict[str, Any]) -> str:
     return "  ".join(f"{name} {cell(value)}" for name, value in scores(metrics).items())
-
-
-def scores(metrics: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in metrics.items() if not name.endswith("/samples")}
 
 
 def summary(run: Run, result: Result, brief: bool = False) -> str:
@@ -71,62 +67,31 @@ def trouble(run: Run, result: Result) -> str:
 
 
 def ranking(runs: Sequence[Run], results: Sequence[Result]) -> str:
-    """A sweep's varied keys and metrics, best first; and if seeds vary, their means."""
+    """A sweep's varied keys and metrics; and if seeds vary, their means."""
     # Beside a test score stand only the scores of the same weights.
-    with_best = not any(
+    if not any(
         name.startswith("test/") and result.get("best") and result["best"]["step"] != result.get("weights_step")
         for result in results
         for name in result["metrics"]
-    )
-    rows, groups = [], dict[str, list[tuple[dict[str, Any], Result]]]()
-    for run, result in sorted(zip(runs, results, strict=True), key=lambda pair: _rank(pair[1], with_best)):
-        best = {f"best {result['objective']}": result["best"]["value"]} if with_best and result.get("best") else {}
-        varied = run.about().get("varied", {})
-        rows.append({"run": run.path.name, **varied, "status": result["status"]} | best | scores(result["metrics"]))
-        settings = {key: value for key, value in varied.items() if key != "seed"}
-        groups.setdefault(repr(settings), []).append((settings, result | {"metrics": best | result["metrics"]}))
-    if len(groups) == len(rows):
-        return table(rows)
-    means = []
-    for group in groups.values():
-        counted, spreads = over_runs([result for _, result in group])
-        cells = {name: f"{cell(mean)} ± {cell(std or 0.0)}" for name, (mean, std) in spreads.items()}
-        means.append(
-            (
-                _rank(counted[0], False)[:2],
-                _signed(counted[0], spreads, with_best),
-                group[0][0] | {"seeds": len(counted)} | cells,
-            )
-        )
-    return f"{table(rows)}\n\n{table([row for *_, row in sorted(means, key=lambda each: each[:2])])}"
+    ):
+        results = list(map(_with_best, results))
+    each = ranked(runs, results, ({"run": run.path.name} | run.about().get("varied", {}) for run in runs))
+    groups = ranked(runs, results, map(varied_but_seed, runs))
+    tables = [[_row(group, {}) for group in each]]
+    tables += [[_row(group, {"seeds": len(group.counted)}) for group in groups]] * (len(groups) < len(each))
+    return "\n\n".join(map(table, tables))
 
 
-def over_runs(results: Sequence[Result]) -> tuple[list[Result], dict[str, tuple[float, float | None]]]:
-    """The runs that count, which are the completed ones if there are any; and each metric's mean and deviation."""
-    counted = [each for each in results if each["status"] == "completed"] or list(results)
-    values: dict[str, list[float]] = {}
-    for name, value in (pair for result in counted for pair in scores(result["metrics"]).items()):
-        values.setdefault(name, []).extend([] if value is None else [value])
-    return counted, {
-        name: (statistics.fmean(each), statistics.stdev(each) if len(each) > 1 else None)
-        for name, each in values.items()
-        if each
-    }
+def _with_best(result: Result) -> Result:
+    """A score at a rung is no checkpoint's, and may be better than the best."""
+    if not result.get("best") or (result.get("rungs") and result["status"] != "completed"):
+        return result
+    return result | {"metrics": {f"best {result['objective']}": result["best"]["value"]} | result["metrics"]}
 
 
-def _rank(result: Result, with_best: bool) -> tuple[bool, int, float]:
-    """Of pruned runs, those that got further come first."""
-    value = (result.get("best") or {}).get("value") if with_best else result["metrics"].get(result.get("objective"))
-    if result["status"] == "pruned" and result.get("rungs"):
-        value = result["rungs"][min(result["rungs"], key=int)]
-    sign = -1 if result.get("objective_mode") == "max" else 1
-    further = -len(result.get("rungs", ())) if result["status"] == "pruned" else 0
-    return result["status"] != "completed", further, float("inf") if value is None else sign * value
-
-
-def _signed(result: Result, spreads: dict[str, tuple[float, Any]], with_best: bool) -> float:
-    mean = spreads.get("best " * with_best + result.get("objective", ""), (None,))[0]
-    return float("inf") if mean is None else -mean if result.get("objective_mode") == "max" else mean
+def _row(group: Group, count: dict[str, int]) -> dict[str, Any]:
+    cells = {name: " ± ".join(cell(each) for each in pair if each is not None) for name, pair in group.spreads.items()}
+    return group.settings | count | {"status": group.status, "step": group.step} | cells
 
 
 def _duration(seconds: float) -> str:

@@ -259,7 +259,10 @@ class Experiment:
             for key, each in objects.items()
             if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
         }
-        self.components |= {key: Opaque(each) for key, each in stateful.items()}
+        self.components |= {
+            key: Opaque(key, each, self.context, on_all_ranks=not key.startswith("callbacks."))
+            for key, each in stateful.items()
+        }
 
     def _buffers(self, in_training: bool) -> list[tuple[nn.Module, str]]:
         """BatchNorm does not read its running statistics in training, so they can wait for an evaluation."""

@@ -55,6 +55,7 @@ class Logger:
         self.lock, self.writing, self.news = threading.Lock(), threading.Lock(), threading.Event()
         self.saving = threading.Event()  # a checkpoint counts on what has been logged
         self.at_rung: dict[str, Any] = {}  # scores for result.json alone, which no checkpoint holds
+        self.rungs: dict[str, float | None] = {}
         self.writer: Any = None
         self.began = time.monotonic()
         self.speed: float | None = None
@@ -107,11 +108,10 @@ class Logger:
                 self.fields |= now | fields
             self.news.set()
 
-    def note_rung(self, value: float | None, scores: dict[str, Any]) -> None:
-        self.at_rung = scores
+    def note_rungs(self, values: dict[str, float | None]) -> None:
         if self.is_on:
-            result = retrying(self.run.result)
-            self.update(rungs=result.get("rungs", {}) | {str(result["pause"]["divisor"]): value})
+            self.rungs = (self.rungs or retrying(self.run.result).get("rungs", {})) | values
+            self.update(rungs=self.rungs)
 
     def view(self, model: nn.Module, last: bool) -> View:
         from torch.utils.tensorboard import SummaryWriter

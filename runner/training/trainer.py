@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,11 +21,18 @@ WORTH_SAVING_S = 60.0
 WARM_UP_S = 60.0  # ahead of a timed checkpoint
 
 
+@dataclass
+class Rung:
+    """A step at which a sweep with halving compares its runs."""
+
+    divisor: int  # of the run's length
+    step: int
+    pauses: bool
+
+
 class Trainer:
-    def __init__(
-        self, experiment: Experiment, logger: Logger, checkpointer: Checkpointer, pause_at: int | None
-    ) -> None:
-        self.experiment, self.logger, self.checkpointer, self.pause_at = experiment, logger, checkpointer, pause_at
+    def __init__(self, experiment: Experiment, logger: Logger, checkpointer: Checkpointer, rungs: list[Rung]) -> None:
+        self.experiment, self.logger, self.checkpointer, self.rungs = experiment, logger, checkpointer, rungs
         self.context, self.config, self.progress = experiment.context, experiment.context.config, experiment.progress
         self.loader, self.metrics = experiment.loaders["train"], experiment.metrics
         self.meter = metrics.Meter(self.context)
@@ -40,7 +48,7 @@ class Trainer:
         batches = self.batches()
         with profiler(self.context) as trace_step:
             while not self.finished():
-                self.pause_if_due()
+                self.score_if_at_rung()
                 began = time.perf_counter()
                 batch = next(batches)
                 loaded = time.perf_counter()
@@ -178,17 +186,20 @@ class Trainer:
         best, sign = self.progress.best_value, 1 if self.config.objective_mode == "min" else -1
         return best is None or sign * (best - value) > self.config.train.min_delta
 
-    def pause_if_due(self) -> None:
-        """For a sweep to compare its runs. The score leaves no trace: one that goes on ends as it would alone."""
-        if self.pause_at is not None and self.progress.step >= self.pause_at:
-            self.sync(with_metrics=True)
-            scores = self.progress.metrics
-            if self.progress.evaluated < self.progress.step:
-                with self.experiment.evaluation_weights():
-                    scores = (
-                        scores | metrics.means(self.metrics.since_evaluation) | self.experiment.evaluator.score("val")
-                    )
-            self.logger.note_rung(self.objective(scores), scores)
+    def score_if_at_rung(self) -> None:
+        """The score leaves no trace: a run that goes on ends as it would alone."""
+        if not self.rungs or self.progress.step < self.rungs[0].step:
+            return
+        reached = [rung for rung in self.rungs if rung.step <= self.progress.step]
+        del self.rungs[: len(reached)]
+        self.sync(with_metrics=True)
+        scores = self.progress.metrics
+        if self.progress.evaluated < self.progress.step:
+            with self.experiment.evaluation_weights():
+                scores = scores | metrics.means(self.metrics.since_evaluation) | self.experiment.evaluator.score("val")
+        self.logger.note_rungs({str(rung.divisor): self.objective(scores) for rung in reached})
+        if any(rung.pauses for rung in reached):
+            self.logger.at_rung = scores
             raise Stop(Ending("paused"))
 
     # Checkpoints

@@ -17,7 +17,7 @@ from runner.training import branching, predictions
 from runner.training.experiment import Experiment
 from runner.training.logger import Logger
 from runner.training.sync import Stop
-from runner.training.trainer import Trainer
+from runner.training.trainer import Rung, Trainer
 
 
 def train(context: Context) -> Ending:
@@ -106,15 +106,20 @@ def _prepare(context: Context) -> Trainer:
     logger.update(steered=any(each.on_plateau for phase in experiment.phases for each in phase.schedulers))
     trained = {f"model/{name}" for name in experiment.trained}
     checkpointer = save.Checkpointer(context, experiment.components, experiment.frozen(), trained, checkpoint)
-    return Trainer(experiment, logger, checkpointer, _pause_at(context, progress.total_steps))
+    return Trainer(experiment, logger, checkpointer, _rungs(context, progress.total_steps))
 
 
-def _pause_at(context: Context, total: int | None) -> int | None:
-    """The step at which the launcher wants the run to stop and be scored, as in a sweep with halving."""
-    pause = context.run.result().get("pause")
-    if pause and not total:
+def _rungs(context: Context, total: int | None) -> list[Rung]:
+    """Those still to come. A run that is resumed by name pauses at none, but is scored at each."""
+    result = context.all_gather_object(None if context.rank else retrying(context.run.result))[0]
+    assert result
+    pause = (result.get("pause") or {}).get("divisor")
+    unscored = {each for each in result.get("ladder", ()) if str(each) not in result.get("rungs", ())}
+    divisors = unscored | {pause} if pause else unscored
+    if divisors and not total:
         raise Failure("sweep.halving needs the run's length, which a stream does not tell. Set train.steps.")
-    return max(pause["first_step"], total // pause["divisor"]) if pause and total else None
+    first = context.config.sweep.first_step
+    return [Rung(each, max(first, (total or 0) // each), each == pause) for each in sorted(divisors, reverse=True)]
 
 
 def _finish(trainer: Trainer) -> None:

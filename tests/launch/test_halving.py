@@ -64,6 +64,23 @@ def test_the_best_by_their_mean_go_on_and_end_as_they_would_alone(halved):
     assert_identical(project / "copy" / runs[loser, "1"].name, project / "alone")
 
 
+def test_a_run_that_is_finished_by_name_is_judged_by_its_scores_at_the_rungs(project):
+    reached = expected_steps((0,))
+    rates = [*sorted(RATES, key=reached.get)]
+    stopping = project.define(case(EXPERIMENT, task=lab("Faulty", fault="stop_the_sweep", at=2)))
+    project.run(
+        "-m", stopping, f"optimizer.lr={','.join(rates)}", "cluster.array_parallelism=1", "out=sweep", status=130
+    )
+    project.run("resume", "sweep/0")
+    assert_as_plain(project / "sweep/0", at(rates[0], 0))
+    wanted = {str(20 // n): plain.train(at(rates[0], 0, n)).evaluations[n]["val/loss"] for n in (5, 10)}
+    assert result(project / "sweep/0")["rungs"] == pytest.approx(wanted, abs=1e-4)
+    output = project.run("resume", "sweep")
+    assert [result(project / f"sweep/{n}")["step"] for n in (1, 2, 3)] == [reached[rate] for rate in rates[1:]]
+    places = [line.split()[:4] for line in output.rpartition("\nrun ")[2].splitlines()[1:]]
+    assert [step for *_, step in places] == ["20", "20", "10", "5"] and places[0][1] == rates[3]
+
+
 def test_a_failed_run_loses_and_stops_no_other(project):
     failing = case(EXPERIMENT, task=lab("Faulty", fault="crash", at=2))
     project.run(

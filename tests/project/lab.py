@@ -287,6 +287,10 @@ class Faulty:
     def stall(self, model, output):
         time.sleep(3600)
 
+    def stop_the_sweep(self, model, output):
+        os.kill(int(os.environ["RUNNER_LAUNCHER_PID"]), 2)
+        time.sleep(1)
+
     def interrupt(self, model, output):
         os.kill(os.getpid(), 15)
         time.sleep(0.5)
@@ -345,3 +349,21 @@ def with_token(token):
 def save_logits(view):
     torch.save(view.model(points(4).tensors[0]), view.folder / f"logits-{view.step}-{view.last}.pt")
     view.writer.add_text("note", "from a callback", view.step)
+
+
+class Carrying:
+    """Carries something of each pass into the next, as a recurrent model's hidden state."""
+
+    def __init__(self):
+        self.carried = torch.zeros(())
+
+    def __call__(self, model, batch):
+        output = classify(model, [batch[0] + self.carried, batch[1]])
+        self.carried = batch[0].mean() if model.training else self.carried
+        return output
+
+    def state_dict(self):
+        return {"carried": self.carried}
+
+    def load_state_dict(self, state):
+        self.carried = state["carried"]
