@@ -75,7 +75,8 @@ def steps(rounds):
 
 def single(rounds):
     yield columns("ms a step, 1 rank", [*RIVALS, "expert"], ["gloo"])
-    yield compare("small MLP", SMALL | {"ranks": 1}, rounds, RIVALS, ["gloo"], ["expert"])
+    for title, more in {"small MLP": [], "the same, no accuracy": ["task._target_=workloads.loss_alone"]}.items():
+        yield compare(title, SMALL | {"ranks": 1, "steps": 3000, "more": more}, rounds, RIVALS, ["gloo"], ["expert"])
 
 
 def sharded(rounds):

@@ -48,6 +48,11 @@ def data():
     return {"python": OneByOne, "batched": Batched, "jpeg": Jpegs}.get(JOB.get("kind"), lambda same: same)(tensors)
 
 
+def loss_alone(model, batch):
+    """The rivals' work. The shipped task also counts its targets and measures accuracy."""
+    return loss_of(model(batch[0]), batch[1])
+
+
 def by_column(model, batch):
     return loss_of(model(batch["inputs"]), batch["targets"])
 

@@ -82,7 +82,8 @@ def classification(
     targets = targets.long()
     counted = targets != IGNORED
     samples = counted.count_nonzero()
-    accuracy = (logits.argmax(1) == targets).count_nonzero() / samples
+    chosen = logits.detach().max(1).indices  # argmax takes twice as long on a CPU, for a class at each pixel
+    accuracy = (chosen == targets).count_nonzero() / samples
     if class_weights is None:
         loss = functional.cross_entropy(logits, targets, label_smoothing=label_smoothing)
         return {"loss": loss, "count": samples, "accuracy": accuracy}
