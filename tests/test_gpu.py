@@ -78,6 +78,15 @@ def test_two_gloo_ranks_share_one_gpu(project):
     assert_all_as_plain(project, CASES["awkward"], 3)
 
 
+def test_whole_tensors_and_each_ranks_own_state_on_two_ranks(project):
+    two = ["device=auto", "gpus=[0,0]", "backend=gloo", "strategy=fsdp"]
+    for name in ("hooked", "adafactor"):
+        project.run(project.define(RECIPES[name], name), *two, f"out={name}")
+        assert_recipe_as_plain(project / name, RECIPES[name], tolerance=1e-3)
+    output = project.run("verify", project.define(case(task=lab("Carrying"))), *two, status=1)
+    assert "same          an unbroken run" in output
+
+
 def test_resume_is_bit_for_bit(project):
     noisy = case(
         LONG,

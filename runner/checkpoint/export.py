@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.checkpoint.folders import STATE, Checkpoint, sync
-from runner.checkpoint.state import Reader
+from runner.checkpoint.reader import Reader
 from runner.errors import Refused
 from runner.runs.snapshot import readers
 

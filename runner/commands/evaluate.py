@@ -56,12 +56,9 @@ def plan_for(command: str, arguments: list[str], parent: str) -> tuple[Plan, Pat
         importer.import_from(snapshot)
     values: Frozen = run.config() | {"weights": str(own) if only_the_file else None, "weights_skip": []}
     plan = make_plan(Composer().recompose(values, overrides), folder, overrides)
-    for key, line in identity.differences(values, plan.frozen).items():
+    changes = identity.differences(values, plan.frozen)
+    for key, line in changes.items():
         if identity.under(key, ("optimizer", "scheduler", "weights", "ema", "hooks", *identity.LENGTH_KEYS)):
             raise Refused(f"{line} has no effect on `{command}` of a run.")
-    plan.about |= {
-        "command": command,
-        "checkpoint": checkpoint,
-        "changed": list(identity.differences(values, plan.frozen)),
-    }
+    plan.about |= {"command": command, "checkpoint": checkpoint, "changed": list(changes)}
     return plan, snapshot

@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> int:
     if target.exists():
         raise Refused(f"to={shown(target)} exists already.")
     plan, snapshot = evaluate.plan_for("predict", arguments, "predictions")
-    sets = next(filter(None, map(plan.config.data.sets, ("predict", "test", "val"))), {})
+    sets = plan.config.data.sets(plan.config.data.to_predict)
     if len(sets) != 1:
         found = f"there are several: {', '.join(sets)}" if sets else "there is none"
         raise Refused(f"predict needs one dataset, but {found}. Name it: 'data.predict={{_target_: ...}}'")

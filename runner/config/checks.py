@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.config.frozen import Frozen, flatten
 from runner.config.masking import masked
-from runner.config.schema import Config
+from runner.config.schema import Config, phase_prefix
 from runner.config.typed import as_number
 from runner.errors import Refused
 
@@ -85,7 +85,7 @@ def _components(config: Config, frozen: Frozen) -> Iterator[str]:
     for part in DATA_PARTS:
         nodes |= {f"data.{name.replace('/', '.')}": node for name, node in config.data.sets(part).items()}
     for name, phase in config.phase_configs().items():
-        prefix = f"phases.{name}." if name else ""
+        prefix = phase_prefix(name)
         nodes |= {prefix + "task": phase.task, prefix + "optimizer": phase.optimizer}
         nodes |= {prefix + "scheduler": phase.scheduler} if phase.scheduler else {}
     several = {"callbacks": config.callbacks, "hooks": config.hooks, "eval.metrics": config.eval.metrics}
@@ -105,7 +105,7 @@ def _components(config: Config, frozen: Frozen) -> Iterator[str]:
 
 def _training(config: Config) -> Iterator[str]:
     for name, phase in config.phase_configs().items():
-        prefix = f"phases.{name}." if name else ""
+        prefix = phase_prefix(name)
         for key, value in flatten(phase.optimizer, f"{prefix}optimizer.").items():
             numeric = key.rpartition(".")[2] in ("lr", "weight_decay", "momentum")
             if numeric and value is not None and "${" not in str(value):

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import checks, frozen, hydra_keys
-from runner.config.compose import Composer, parse
+from runner.config.compose import TARGET_GROUPS, Composer, parse
 from runner.config.schema import Config
 from runner.errors import Refused
 
@@ -66,7 +66,7 @@ def scratch_folder(composed: DictConfig, command: str) -> Path:
 
 
 def make_plan(composed: DictConfig, folder: Path, overrides: Sequence[str]) -> Plan:
-    for name in ("cluster", "strategy", "model", "data", "task", "optimizer", "scheduler", "tracker"):
+    for name in ("cluster", *TARGET_GROUPS):
         if composed.get(name) is not None and not OmegaConf.is_dict(composed[name]):
             raise Refused(
                 f"{name} is a group of configs, but was given the value {composed[name]!r}. In a YAML file, "

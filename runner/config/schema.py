@@ -62,6 +62,11 @@ class Data:
     seed: Seed = key(0, "seeds the building of datasets, so that a split does not move with `seed`")
     shards: Count | None = key(None, "read the training stream as this many parts")
 
+    @property
+    def to_predict(self) -> str:
+        """The split that `predict` reads."""
+        return next((split for split in ("predict", "test") if self.sets(split)), "val")
+
     def sets(self, split: str) -> dict[str, Any]:
         """The nodes of `split`, by the prefix of their metrics: "val", or "val/NAME" for each of several."""
         node = getattr(self, split)
@@ -251,6 +256,11 @@ class Config:
                     values[part] = own | values[part]
             phases[name] = convert(Phase, values, f"phases.{name}")
         return phases
+
+
+def phase_prefix(name: str) -> str:
+    """What a phase's keys and components begin with."""
+    return f"phases.{name}." if name else ""
 
 
 def declared(kind: Any = Config, prefix: str = "") -> Iterator[tuple[str, "dataclasses.Field[Any]"]]:

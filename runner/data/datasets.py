@@ -11,7 +11,7 @@ from runner.config import targets
 from runner.data import trees
 from runner.data.loader import Deferred, IndexLoader, Loader, in_workers
 from runner.data.order import Order, SampledOrder
-from runner.data.seeding import GLOBAL_GENERATORS, next_draws, seed_all, seed_of
+from runner.data.seeding import seed_all, seed_of, watched
 from runner.data.streams import StreamLoader
 from runner.distributed import devices
 from runner.distributed.context import Context
@@ -45,10 +45,7 @@ def loaders(context: Context, splits: tuple[str, ...]) -> dict[str, Loader]:
 def _build(context: Context, name: str, node: Any, seed: int) -> tuple[Any, bool]:
     """Also says whether the factory drew from a global generator."""
     key, of_torch = f"data.{name.replace('/', '.')}", devices.generators(context.device)
-    seed_all(seed, of_torch)
-    dataset = targets.create(key, node)
-    after = next_draws((*GLOBAL_GENERATORS, *of_torch))
-    seed_all(seed, of_torch)
+    dataset, drew = watched(partial(targets.create, key, node), partial(seed_all, seed, of_torch), of_torch)
     if isinstance(dataset, DataLoader):
         raise Refused(f"{key} must give a Dataset, not a DataLoader: the runner makes the batches.")
     sampled = name == "train" and context.config.data.sampler
@@ -56,7 +53,7 @@ def _build(context: Context, name: str, node: Any, seed: int) -> tuple[Any, bool
         raise Refused(
             f"{key} gives a {type(dataset).__name__}, which has neither __getitem__ with __len__, nor __iter__."
         )
-    return dataset, any(context.all_gather_object(after != next_draws((*GLOBAL_GENERATORS, *of_torch))))
+    return dataset, any(context.all_gather_object(bool(drew)))
 
 
 def _loader(context: Context, name: str, dataset: Any, collate: Any) -> Loader:

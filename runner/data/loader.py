@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 from runner.data import arrow, trees
 from runner.data.batches import Batch, MicroBatch, cut
 from runner.data.order import Order
-from runner.data.seeding import GLOBAL_GENERATORS, Insides, next_draws, seed_of
+from runner.data.seeding import Insides, seed_of, watched
 from runner.distributed import devices
 from runner.distributed.context import Context
 from runner.errors import Failure
@@ -194,13 +194,7 @@ class IndexLoader(Loader):
         return self.collate(trees.map_tensors(lambda tensor: tensor, samples), epoch, first)
 
     def _watched(self, read: Callable[[], Any], seed: int) -> tuple[Any, set[Any]]:
-        """What `read` gives, and the generators that it drew from."""
-        generators = (*GLOBAL_GENERATORS, *self.insides.generators)
-        self.insides.seed(seed)
-        unmoved = next_draws(generators)
-        self.insides.seed(seed)
-        returned, draws = read(), zip(generators, unmoved, next_draws(generators), strict=True)
-        return returned, {generator for generator, before, after in draws if before != after}
+        return watched(read, partial(self.insides.seed, seed), self.insides.generators)
 
 
 class Deferred(IterableDataset[Any]):

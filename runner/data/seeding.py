@@ -7,12 +7,13 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy
 import torch
 
+T = TypeVar("T")
 GLOBAL_GENERATORS = (random.random.__self__, numpy.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
 LEAVES = (str, bytes, int, float, types.NoneType, types.ModuleType, numpy.ndarray, torch.Tensor, random.SystemRandom)
@@ -33,8 +34,17 @@ def seed_all(seed: int, of_torch: Sequence[torch.Generator] = (torch.default_gen
     random.seed(seed)
 
 
-def next_draws(generators: Iterable[Any] = GLOBAL_GENERATORS) -> list[float]:
-    """They tell whether a generator has moved since it was seeded."""
+def watched(function: Callable[[], T], seed: Callable[[], object], others: Iterable[Any]) -> tuple[T, set[Any]]:
+    """What `function` gives after `seed()`, and which of the global generators and the `others` it drew from."""
+    generators = list(dict.fromkeys((*GLOBAL_GENERATORS, *others)))
+    seed()
+    unmoved = _next_draws(generators)
+    seed()
+    returned, draws = function(), zip(generators, unmoved, _next_draws(generators), strict=True)
+    return returned, {generator for generator, before, after in draws if before != after}
+
+
+def _next_draws(generators: Iterable[Any]) -> list[float]:
     return [
         torch.rand((), generator=each, device=each.device, dtype=torch.float64).item()
         if isinstance(each, torch.Generator)

@@ -51,7 +51,8 @@ def contents(tree: Any) -> list[bytes]:
 
     def note(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            flat = leaf.detach().cpu().to_dense().resolve_conj().contiguous().view(-1)
+            own = leaf.to_local() if hasattr(leaf, "to_local") else leaf  # of a DTensor, this rank's shard
+            flat = own.detach().cpu().to_dense().resolve_conj().contiguous().view(-1)
             parts.append(flat.view(torch.uint8).numpy().tobytes())
         elif isinstance(leaf, numpy.ndarray) and leaf.dtype != object:
             parts.append(leaf.tobytes())

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runner.config import identity
+from runner.config import identity, schema
 from runner.distributed.context import Context
 
 Saved = dict[str, dict[str, Any]]  # state.pt
@@ -30,7 +30,7 @@ def apply_changes(context: Context, saved: Saved, branched: dict[str, Any]) -> N
         index = saved["loader"]["index"] * branched["batch_size"] // config.train.batch_size
         saved["loader"] |= {"index": index, "position": None}
     for name, phase in config.phase_configs().items():
-        prefix = f"phases.{name}." * bool(name)
+        prefix = schema.phase_prefix(name)
         if _under(changed, "precision"):
             saved.pop(f"{prefix}scaler", None)
         of_optimizer = _leaves(_under(changed, "optimizer", f"{prefix}optimizer", f"{prefix}parameters"))

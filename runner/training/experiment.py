@@ -39,7 +39,7 @@ class Experiment:
         """`fresh` is false when a checkpoint is about to supply the weights."""
         self.context, config = context, context.config
         self.progress = progress.current = progress.Progress()
-        self.recorder = recording.Recorder.of(context)
+        self.recorder = recording.Recorder(context)
         import_modules(config.imports)
         self.tasks, self.task_keys = self._tasks()
         self.task_modules = {key: task for key, task in self.tasks.items() if isinstance(task, nn.Module)}
@@ -225,7 +225,7 @@ class Experiment:
         return {each: self.trainable[each] for each in names if each in matched or self.trainable[each] in shared}
 
     def _phase(self, name: str, config: schema.Phase, parameters: Parameters, per_epoch: int | None) -> Phase:
-        prefix, total = f"phases.{name}." * bool(name), self.progress.first_total_steps
+        prefix, total = schema.phase_prefix(name), self.progress.first_total_steps
         steps = total and len(config.steps(total))
         epochs = steps and per_epoch and math.ceil(steps * config.every / per_epoch)
         built = optimizers.build(f"{prefix}optimizer", config.optimizer, parameters, self.context, self.strategy)

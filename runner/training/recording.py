@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from runner.data.seeding import GLOBAL_GENERATORS, next_draws, seed_all
+from runner.data.seeding import seed_all, watched
 from runner.distributed import devices
 from runner.distributed.context import Context
 from runner.strategies import blocks
@@ -38,13 +38,9 @@ class Recorder:
 
     sharded = True
 
-    def __init__(self, context: Context, mode: str | None) -> None:
-        self.context, self.mode = context, mode
+    def __init__(self, context: Context) -> None:
+        self.context, self.mode = context, context.run.about().get("record")
         self.drew = False
-
-    @classmethod
-    def of(cls, context: Context) -> "Recorder":
-        return cls(context, context.run.about().get("record"))
 
     def wrap(self, task: Task) -> Task:
         def neutral(model: nn.Module, batch: Any) -> Any:
@@ -98,11 +94,8 @@ class Recorder:
 
     def _watched(self, function: Callable[[], Any]) -> Any:
         of_torch = devices.generators(self.context.device)
-        seed_all(0, of_torch)
-        unmoved = next_draws((*GLOBAL_GENERATORS, *of_torch))
-        seed_all(0, of_torch)
-        returned = function()
-        self.drew |= next_draws((*GLOBAL_GENERATORS, *of_torch)) != unmoved
+        returned, drew = watched(function, lambda: seed_all(0, of_torch), of_torch)
+        self.drew |= bool(drew)
         return returned
 
     def _sample(self, tensors: dict[str, Tensor]) -> dict[str, list[float]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from runner.checkpoint import export, folders, save
-from runner.checkpoint.state import Reader
+from runner.checkpoint.reader import Reader
 from runner.distributed.context import Context
 from runner.errors import Failure, Retry, retrying
 from runner.runs.folder import Ending
@@ -57,8 +57,7 @@ def evaluate(context: Context) -> Ending:
 
 
 def predict(context: Context) -> Ending:
-    split = next(name for name in ("predict", "test", "val") if context.config.data.sets(name))
-    experiment = _for_inference(context, (split,))
+    experiment = _for_inference(context, (context.config.data.to_predict,))
     with _halving_when_out_of_memory(context), _without_saving(), experiment.evaluation_weights():
         rows = predictions.write(experiment, Path(context.run.about()["to"]))
     if context.rank == 0:

@@ -367,3 +367,20 @@ class Carrying:
 
     def load_state_dict(self, state):
         self.carried = state["carried"]
+
+
+class Anchor:
+    """A hook that pulls the weights towards those of the step before, on shards."""
+
+    sharded, before = True, None
+
+    def __call__(self, model):
+        for name, parameter in model.named_parameters() if self.before else ():
+            parameter.lerp_(self.before[name], 0.5)
+        self.before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+    def state_dict(self):
+        return {"before": self.before}
+
+    def load_state_dict(self, state):
+        self.before = state["before"]
