@@ -6,7 +6,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 WARNING = "runner: "  # a line of rank 0 that begins so is shown even with verbose=false
 INSTALL_MPI = (
@@ -30,7 +30,6 @@ ADVICE = {
     ),
 }
 PASSING = (errno.ESTALE, errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EAGAIN, errno.ETIMEDOUT)
-T = TypeVar("T")
 
 
 class Refused(ValueError):
@@ -67,7 +66,7 @@ def as_overrides(changes: dict[str, Any]) -> str:
     return " ".join(typed(key, value) for key, value in changes.items())
 
 
-def retrying(function: Callable[[], T], seconds: float = 3.0) -> T:
+def retrying[T](function: Callable[[], T], seconds: float = 3.0) -> T:
     """Outlast a stale handle or a disk that is full for a moment."""
     deadline = time.monotonic() + seconds
     while True:

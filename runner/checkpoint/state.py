@@ -155,10 +155,13 @@ class ModelState:
 
 
 def unpickle(file: Path | io.BytesIO, device: torch.device) -> Any:
-    def place(storage: Any, tag: str) -> Any:
-        return storage if tag == "cpu" else storage.to(device=device)
+    """What lay on any GPU comes to `device`, and what lay on the CPU stays there."""
 
-    return torch.load(file, map_location=place, weights_only=False)
+    class Places(dict[Any, str]):  # a function would be simpler, but cannot load a DTensor
+        def get(self, saved: Any, default: Any = None) -> str:
+            return "cpu" if str(saved) == "cpu" else str(device)
+
+    return torch.load(file, map_location=Places(), weights_only=False)
 
 
 def _fit_buffers(module: nn.Module, state: Mapping[str, Any]) -> None:

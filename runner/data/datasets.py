@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -17,7 +17,6 @@ from runner.distributed import devices
 from runner.distributed.context import Context
 from runner.errors import Refused
 
-T = TypeVar("T")
 COMPARED, SEARCHED = 8, 1000  # samples
 
 
@@ -99,7 +98,7 @@ def _is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
 
-def _on_rank_0(context: Context, look: Callable[[], T]) -> T:
+def _on_rank_0[T](context: Context, look: Callable[[], T]) -> T:
     """Workers must not fork from a process that has read a sample: they would share the files that it has opened."""
     looks = (look() for _ in range(1))
     found = None if context.rank else next(in_workers(Deferred(looks), 1) if context.config.train.workers else looks)

@@ -8,12 +8,11 @@ import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy
 import torch
 
-T = TypeVar("T")
 GLOBAL_GENERATORS = (random.random.__self__, numpy.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
 LEAVES = (str, bytes, int, float, types.NoneType, types.ModuleType, numpy.ndarray, torch.Tensor, random.SystemRandom)
@@ -34,7 +33,7 @@ def seed_all(seed: int, of_torch: Sequence[torch.Generator] = (torch.default_gen
     random.seed(seed)
 
 
-def watched(function: Callable[[], T], seed: Callable[[], object], others: Iterable[Any]) -> tuple[T, set[Any]]:
+def watched[T](function: Callable[[], T], seed: Callable[[], object], others: Iterable[Any]) -> tuple[T, set[Any]]:
     """What `function` gives after `seed()`, and which of the global generators and the `others` it drew from."""
     generators = list(dict.fromkeys((*GLOBAL_GENERATORS, *others)))
     seed()

@@ -16,7 +16,8 @@ def all_gather(output: Tensor, own: Tensor, group: Any, async_op: bool = False) 
         return _all_gather(output, own, group=group, async_op=async_op)
     parts = output.view(group.size(), len(own))
     parts[group.rank()].copy_(own)
-    for work in [dist.broadcast(part, group=group, group_src=n, async_op=True) for n, part in enumerate(parts)]:
+    works: list[Any] = [dist.broadcast(part, group=group, group_src=n, async_op=True) for n, part in enumerate(parts)]
+    for work in works:
         work.wait()
     return None
 

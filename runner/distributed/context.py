@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,6 @@ from runner.distributed.resolvers import world
 from runner.errors import Failure
 from runner.runs.folder import Run
 
-T = TypeVar("T")
 ENVELOPE = 4096  # bytes
 
 
@@ -58,9 +57,10 @@ class Context:
         assert dist.group.WORLD
         if replicas is None:
             return DeviceMesh.from_group(dist.group.WORLD, self.device.type)
-        grid, groups = torch.arange(self.size).view(replicas, -1), []
-        for lines in (grid.T, grid):  # init_device_mesh would give these groups its own timeout
-            groups.append(dist.new_subgroups_by_enumeration(lines.tolist(), timeout=FOREVER)[0])
+        grid = torch.arange(self.size).view(replicas, -1)
+        groups: list[Any] = [  # init_device_mesh would give these its own timeout
+            dist.new_subgroups_by_enumeration(lines.tolist(), timeout=FOREVER)[0] for lines in (grid.T, grid)
+        ]
         return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=("replicate", "shard"))
 
     def all_reduce(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
@@ -69,7 +69,7 @@ class Context:
             dist.all_reduce(tensor, group=group)
         return tensor
 
-    def all_gather_object(self, value: T) -> list[T]:
+    def all_gather_object[T](self, value: T) -> list[T]:
         """Each rank's `value`, by rank. Small ones take one collective, where PyTorch's takes two."""
         if self.size == 1:
             return [value]
@@ -80,7 +80,7 @@ class Context:
         messages = [reply[8:] for reply in replies] if whole else self._all_gather_bytes(message, longest)
         return [pickle.loads(message) for message in messages]
 
-    def gather_object(self, value: T) -> list[T]:
+    def gather_object[T](self, value: T) -> list[T]:
         """Each rank's `value` on rank 0, and nothing on the others."""
         values: list[Any] = [value] * self.size
         if self.size > 1:

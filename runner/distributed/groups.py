@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -36,9 +37,8 @@ def connect(
         print(note, flush=True)
     if place.size == 1:
         return None, None
-    for_checkpoints = dist.new_group(backend="gloo", timeout=FOREVER)
-    on_cpu = topology.backend != "nccl"
-    return dist.group.WORLD if on_cpu else dist.new_group(backend="gloo", timeout=FOREVER), for_checkpoints
+    for_checkpoints = _over_gloo()
+    return _over_gloo() if topology.backend == "nccl" else dist.group.WORLD, for_checkpoints
 
 
 def disconnect() -> None:
@@ -46,6 +46,10 @@ def disconnect() -> None:
     if mpi := sys.modules.get("mpi4py.MPI"):
         if mpi.Is_initialized() and not mpi.Is_finalized():
             mpi.Finalize()
+
+
+def _over_gloo() -> Group:
+    return cast(Group, dist.new_group(backend="gloo", timeout=FOREVER))
 
 
 def _use_interface(store: dist.Store, place: Rank, topology: Topology, interface: str) -> str:

@@ -1,5 +1,6 @@
 """Sums among the CPU ranks of one machine. NCCL and MPI use shared memory by themselves; gloo has only TCP."""
 
+import ctypes
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -21,7 +22,9 @@ class SharedMemory:
     def __init__(self, context: Context, nbytes: int) -> None:
         self.context, self.taken, self.scratch = context, 0, torch.empty(PIECE, dtype=torch.uint8)
         # Unlike a file in /dev/shm, it needs no room there, and goes with the last rank however that ends.
-        file, self.pipes = os.memfd_create("gradients"), [os.pipe()[0] for _ in range(2)]
+        # Portable builds of Python, such as uv's, have no os.memfd_create.
+        file, self.pipes = ctypes.CDLL(None).memfd_create(b"gradients", 0), [os.pipe()[0] for _ in range(2)]
+        os.set_inheritable(file, False)
         paths = context.all_gather_object([f"/proc/{os.getpid()}/fd/{each}" for each in (file, *self.pipes)])
         os.ftruncate(file, nbytes)
         self.own = torch.from_file(paths.pop(context.rank)[0], shared=True, size=nbytes, dtype=torch.uint8)

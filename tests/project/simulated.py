@@ -25,6 +25,7 @@ def install():
 
     class Module(backend_registration._DummyBackendModule):
         Stream, Event = torch.cpu.Stream, torch.cpu.Event
+        Stream.stream_id = Stream.device_index = Stream.device_type = 0  # FSDP reads these of any device but the CPU
 
         def __getattr__(self, name):
             if name in ("current_stream", "stream", "set_device", "synchronize"):
