@@ -1,5 +1,6 @@
 """What the benchmark measures. Each section yields the lines of a Markdown table."""
 
+import importlib.util
 import json
 import os
 import shlex
@@ -200,19 +201,21 @@ def halving(rounds):
     optuna = ["sh", "-c", '"$0" recipes.py optuna $1 0 & "$0" recipes.py optuna $1 1 && wait', sys.executable]
     # Ray listens on every interface and reports its use, so it gets a network of its own.
     ray = 'ip link set lo up && RAY_USAGE_STATS_ENABLED=0 HOME="$PWD" RAY_TMPDIR="$PWD" "$0" recipes.py ray $1'
-    rivals = optuna, ["unshare", "--map-root-user", "--net", "sh", "-c", ray, sys.executable]
-    yield header("a grid of 27", "Optuna with Lightning", "Ray Tune's ASHA", "runner", "ratio")
+    rivals = {"Optuna with Lightning": optuna}
+    if importlib.util.find_spec("ray"):  # it lags behind new versions of Python
+        rivals["Ray Tune's ASHA"] = ["unshare", "--map-root-user", "--net", "sh", "-c", ray, sys.executable]
+    yield header("a grid of 27", *rivals, "runner", "ratio")
     for steps in (1350, 13_500):
-        seconds, losses = ([], [], []), ([], [], [])
+        seconds, losses = ([[] for _ in range(len(rivals) + 1)] for _ in range(2))
         for _ in range(rounds):
-            for number, line in enumerate(rivals):
+            for number, line in enumerate(rivals.values()):
                 with scratch() as folder:
                     seconds[number].append(timed([*line, str(steps)], folder))
                     losses[number].append(json.loads(Path(folder, "report.json").read_text()))
             with scratch() as folder:
-                seconds[2].append(timed([*RUNNER, *config.split(), f"train.steps={steps}"], folder))
+                seconds[-1].append(timed([*RUNNER, *config.split(), f"train.steps={steps}"], folder))
                 results = [json.loads(file.read_text()) for file in Path(folder).glob("run/*/result.json")]
-            losses[2].append(next(each["metrics"]["val/loss"] for each in results if each["status"] == "completed"))
+            losses[-1].append(next(each["metrics"]["val/loss"] for each in results if each["status"] == "completed"))
         *theirs, ours = map(statistics.median, seconds)
         yield f"| {steps:,} steps: seconds | {' | '.join(map(spread, seconds))} | {min(theirs) / ours:.2f}x |"
         yield f"| the winner's validation loss | {' | '.join(map(spread, losses))} | |"

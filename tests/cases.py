@@ -39,6 +39,7 @@ CASES = {
     "seldom": case(model=lab("Awkward"), optimizer=SGD, train={"batch_size": 5, "micro_batch_size": 1}),
     "experts": case(model=lab("Experts"), train={"batch_size": 4}),
     "choosy": case(model=lab("Choosy"), train={"batch_size": 4}),
+    "boxing": case(model=lab("Boxing"), task=lab("classify_in_a_mapping"), optimizer=SGD),
     "recomputing": case(model=lab("Recomputing"), optimizer=SGD),
     "penalised": case(task=lab("penalised"), optimizer=SGD),
     "lazy": case(model=lab("lazy")),

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,8 @@ from runner.errors import Refused, nearest
 # Hydra 1.4 asks which targets may run. A config is trusted here, like the code that it names.
 _ANY_TARGET = getattr(hydra.utils, "UNSAFE_DISABLE_EXECUTION_CHECKS", None)
 _OPTIONS = {"_execution_whitelist_": _ANY_TARGET} if _ANY_TARGET else {}
+# An annotation may name what is imported for type checkers alone. 3 is annotationlib.Format.FORWARDREF.
+_UNRESOLVED: dict[str, Any] = {"annotation_format": 3} if sys.version_info >= (3, 14) else {}
 
 
 def factory(key: str, node: Node) -> "functools.partial[Any]":
@@ -69,16 +71,19 @@ def function(key: str, node: Node, *methods: str) -> Callable[..., Any]:
 
 def missing(bound: "functools.partial[Any]") -> list[str]:
     """The arguments that the config has left for us to give."""
-    signature = _signature(bound)
-    parameters = signature.parameters.values() if signature else []
+    parameters = parameters_of(bound).values()
     return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
 def accepts(bound: "functools.partial[Any]", name: str, through_keywords: bool = False) -> bool:
     """Whether the target has this argument and the config has not set it."""
-    parameters = signature.parameters if (signature := _signature(bound.func)) else {}
+    parameters = parameters_of(bound.func)
     passed_on = through_keywords and any(each.kind == each.VAR_KEYWORD for each in parameters.values())
     return (name in parameters or passed_on) and name not in bound.keywords
+
+
+def parameters_of(target: Any) -> Mapping[str, inspect.Parameter]:
+    return signature.parameters if (signature := _signature(target)) else {}
 
 
 def _takes_only_numbers(parameter: inspect.Parameter) -> bool:
@@ -90,7 +95,7 @@ def _takes_only_numbers(parameter: inspect.Parameter) -> bool:
 
 def _signature(target: Any) -> inspect.Signature | None:
     try:
-        return inspect.signature(target)
+        return inspect.signature(target, **_UNRESOLVED)
     except ValueError:  # written in C
         return None
 

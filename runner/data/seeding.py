@@ -7,7 +7,8 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy
@@ -17,6 +18,7 @@ GLOBAL_GENERATORS = (random.random.__self__, numpy.random.random.__self__, torch
 GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
 LEAVES = (str, bytes, int, float, types.NoneType, types.ModuleType, numpy.ndarray, torch.Tensor, random.SystemRandom)
 LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+LAZY_IMPORT: Any = getattr(types, "LazyImportType", ())
 DEEPEST, LOOKED_AT_FIRST = 24, 64
 
 
@@ -117,15 +119,27 @@ def _parts(item: Any) -> Iterable[Any]:
     if inspect.isclass(item):
         return [value for kind in item.__mro__ if _is_the_users(kind) for value in vars(kind).values()]
     if inspect.isfunction(item):
-        named = [item.__globals__.get(name) for name in item.__code__.co_names] if _is_the_users(item) else []
+        named = _named(item.__code__.co_names, item.__globals__) if _is_the_users(item) else []
         return [item.__closure__, item.__defaults__, *named]
     if inspect.isframe(item) or inspect.iscode(item):
         return []
     return gc.get_referents(item)
 
 
+def _named(names: Sequence[str], *scopes: dict[str, Any]) -> Iterator[Any]:
+    """What a function's names mean in the first scope, and in the user's modules among that, as in `tools.jitter`."""
+    for value in [scopes[0].get(name) for name in names]:
+        if isinstance(value, LAZY_IMPORT):
+            with suppress(ImportError):  # of a library that only another branch needs
+                value = value.resolve()
+        if not inspect.ismodule(value):
+            yield value
+        elif _is_the_users(value) and not any(vars(value) is scope for scope in scopes):
+            yield from _named(names, vars(value), *scopes)
+
+
 def _is_the_users(definition: Any) -> bool:
-    module = sys.modules.get(str(definition.__module__))
+    module = definition if inspect.ismodule(definition) else sys.modules.get(str(definition.__module__))
     file = getattr(module, "__file__", None) or LIBRARIES[0]
     return (
         not file.startswith(LIBRARIES)

@@ -26,6 +26,8 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any, other: Callable[[A
         for key, item in tree.items():
             mapping[key] = map_tensors(function, item, other)
         return mapping
+    if isinstance(tree, Mapping) and type(tree).__module__ == "builtins":  # a frozendict, or a view of a dict
+        return type(tree)({key: map_tensors(function, item, other) for key, item in tree.items()})  # type: ignore[call-arg]
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         record = copy.copy(tree)
         for field in dataclasses.fields(tree):

@@ -5,7 +5,7 @@ import glob
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
@@ -48,7 +48,9 @@ class Root(nn.Module):
         self.model = model
 
     def forward(self, run: Callable[[], Any]) -> Any:
-        return run()
+        returned = run()
+        # FSDP finds no tensor in another kind of mapping, and would then leave every shard without a gradient.
+        return dict(returned) if isinstance(returned, Mapping) else returned
 
 
 class WatchedParameter(nn.Parameter):
@@ -89,11 +91,11 @@ class FSDP(Strategy):
                 module.flatten_parameters = lambda: None  # type: ignore[method-assign]
                 if meta:  # a tensor cannot be given memory while these point at it
                     module._flat_weight_refs = [None for _ in module._flat_weight_refs]
-        frugal = blocks.size(model.parameters()) >= LARGE_MODEL if reshard == "auto" else reshard
+        self.frugal = blocks.size(model.parameters()) >= LARGE_MODEL if reshard == "auto" else reshard
         own_hooks = {key for unit in self.units.values() for hooks in _hooks(unit) for key in hooks}
         devices.keep_freed_host_memory(False)  # sharding frees the copy that the model was built as
-        self._shard(frugal, meta)
-        devices.keep_freed_host_memory(context.device.type != "cpu" or not frugal)
+        self._shard(self.frugal, meta)
+        devices.keep_freed_host_memory(context.device.type != "cpu" or not self.frugal)
         self.lockstep = Lockstep(self.units, context, self._irregular, self._needs_whole_blocks)
         self.hooks = [(hooks, hooks.keys() - own_hooks) for unit in self.units.values() for hooks in _hooks(unit)]
         self._watch_gathered_parameters()
@@ -127,7 +129,13 @@ class FSDP(Strategy):
         for parameter in kept:
             parameter.grad = None
         is_shared = self.context.collectives_in_backward  # and then a NaN would reach other ranks
-        self.lockstep.tied(Mute.apply(loss) if self.muted and is_shared else loss * weight).backward()
+        try:
+            self.lockstep.tied(Mute.apply(loss) if self.muted and is_shared else loss * weight).backward()
+        except RuntimeError as error:
+            if self.frugal and "storage of size 0" in str(error):
+                reason = "A block returns tensors inside an object, where FSDP misses them: its weights stay gathered."
+                raise Retry(reason, {"strategy.reshard": False}) from error
+            raise
         for parameter, gradient in kept.items():
             parameter.grad = gradient
 

@@ -1,7 +1,6 @@
 """A phase's optimizers from their config node: parameter groups, this rank's part, and state by parameter name."""
 
 import copy
-import inspect
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -99,7 +98,7 @@ class Optimizer:
             # Fused SGD fails when a parameter gets its first gradient late. Zeros give the same first step.
             for tensor in (each for group in self.inner.param_groups if group["momentum"] for each in group["params"]):
                 self.inner.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
-        closure = inspect.signature(self.inner.step).parameters.get("closure")
+        closure = targets.parameters_of(self.inner.step).get("closure")
         self.calls_closure_first = bool(closure and closure.default is closure.empty)
         self.needs_closure = self.calls_closure_first or (not self.is_pytorchs and self.probe.needs_closure)
         self.has_modes = hasattr(self.inner, "train") and hasattr(self.inner, "eval")

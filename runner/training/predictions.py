@@ -81,8 +81,10 @@ def _columns(returned: Any, samples: int) -> Columns:
 def _plain(value: Any) -> Any:
     """For JSON, which has no NaN."""
     value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple | dict):
-        return {k: _plain(v) for k, v in value.items()} if isinstance(value, dict) else [_plain(each) for each in value]
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, complex):
         return _plain([value.real, value.imag])
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,7 +1,6 @@
 """Finding out what an optimizer needs by trying it on toy parameters: whole, split by tensor, and split by row."""
 
 import copy
-import inspect
 import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.config.targets import parameters_of
 from runner.data.seeding import seed_all
 from runner.distributed import devices
 from runner.strategies.base import Reach
@@ -90,8 +90,7 @@ class Probe:
                 for step in range(1, 1 + STEPS):
                     give_gradients(step)
                     optimizer.step(
-                        *[partial(give_gradients, step)]
-                        * (closure and "closure" in inspect.signature(optimizer.step).parameters)
+                        *[partial(give_gradients, step)] * (closure and "closure" in parameters_of(optimizer.step))
                     )
                 by_number, shared = split_state(optimizer.state_dict())
         except Exception:

@@ -1,5 +1,6 @@
 """A user's project: models, data and tasks that know nothing of the runner, unless they are about its helpers."""
 
+import collections
 import dataclasses
 import os
 import random
@@ -146,6 +147,28 @@ class Awkward(Net):
         return logits
 
 
+class Gaussian(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.mean = nn.Linear(FEATURES, 5), nn.Linear(5, FEATURES)
+
+    def forward(self, inputs):
+        return torch.distributions.Normal(self.mean(self.inner(inputs).tanh()), 1.0)
+
+
+class Boxing(nn.Module):
+    """Its blocks return objects, in which nothing looks for tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.head = nn.ModuleList([Gaussian(), Gaussian()]), nn.Linear(FEATURES, CLASSES)
+
+    def forward(self, inputs):
+        for block in self.blocks:
+            inputs = block(inputs).mean
+        return self.head(inputs)
+
+
 class Experts(Net):
     """Ranks call different blocks of one shape."""
 
@@ -198,6 +221,10 @@ class Speller(nn.Module):
 
 
 # Tasks
+
+
+def classify_in_a_mapping(model, batch):
+    return collections.UserDict(classify(model, batch))
 
 
 def classify(model, batch):

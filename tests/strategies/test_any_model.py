@@ -38,6 +38,7 @@ def test_fsdp_gives_up_sharding_blocks_alone_only_where_it_must(swept):
     adapted = {name: result(swept("hsdp", name))["adapted"] for name in CASES}
     assert {name: changes for name, changes in adapted.items() if changes} == {
         "experts": {"strategy.whole": ["blocks.*"]},
+        "boxing": {"strategy.reshard": False},
         "penalised": {"strategy.whole": ["*"]},
     }
 
