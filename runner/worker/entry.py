@@ -159,7 +159,8 @@ def import_torch(*more: str) -> None:
 def _prepare_process(run: Run, place: Rank) -> None:
     programs.redirect_output(run.log(place.rank))
     console.forgive()
-    faulthandler.enable()
+    # The stack of C would push the user's own lines out of the report.
+    faulthandler.enable(**{"c_stack": False} if sys.version_info >= (3, 14) else {})  # type: ignore[arg-type]
     signal.signal(signal.SIGHUP, lambda *_: None)
     multiprocessing.set_start_method("fork", force=True)
     resolvers.settle_in(place)

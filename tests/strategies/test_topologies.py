@@ -9,10 +9,12 @@ from harness import BACKENDS, STRATEGIES, assert_as_plain, needs_mpi, runs_of
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_each_strategy_at_1_2_and_4_ranks(project, backend):
-    every = f"strategy={','.join(STRATEGIES)}"
+    # Each rank of MPI imports torch for itself, and on one node hsdp is fsdp. The next test has it on two.
+    strategies = [each for each in STRATEGIES if (each, backend) != ("hsdp", "mpi")]
+    every = f"strategy={','.join(strategies)}"
     project.run("-m", project.define(CASES["clipped"]), every, "gpus=1,2,4", f"backend={backend}", "out=sweep")
     runs = runs_of(project / "sweep")
-    assert len(runs) == 12
+    assert len(runs) == 3 * len(strategies)
     for folder in runs.values():
         assert_as_plain(folder, CASES["clipped"])
 

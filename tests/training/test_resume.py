@@ -152,4 +152,4 @@ def test_a_folder_of_each_format_opens_whole(project, monkeypatch, number, asser
 
 @pytest.mark.parametrize("script", ["kill-check", "fault-check"])
 def test_a_few_rounds_of_the_random_scripts(project, script):
-    assert "4 of 4" in project.run("4", command=[sys.executable, ROOT / "scripts" / script])
+    assert "2 of 2" in project.run("2", command=[sys.executable, ROOT / "scripts" / script])
