@@ -10,6 +10,7 @@ import json
 import math
 import pkgutil
 import random
+from collections.abc import Mapping
 
 import numpy
 import torch
@@ -120,7 +121,7 @@ def _train(text):
 
     def forward(samples):
         output = task(model, collate(samples))
-        return output if isinstance(output, dict) else {"loss": output}
+        return output if isinstance(output, Mapping) else {"loss": output}
 
     @torch.no_grad()
     def score(name):
