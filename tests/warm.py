@@ -11,9 +11,7 @@ import sys
 import tempfile
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["warm", "torch._dynamo", "runner.training.work", "runner.strategies.fsdp", "runner.commands.train"]
-)
+CONTEXT.set_forkserver_preload(["warm_imports"])
 
 
 def run(arguments, folder, environment):

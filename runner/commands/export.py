@@ -1,6 +1,7 @@
 """`export DIR`: write a checkpoint's weights as a safetensors file, or as a Hugging Face folder."""
 
 from pathlib import Path
+from typing import Any
 
 from runner.checkpoint import folders
 from runner.commands.arguments import enter_project, one_run, take
@@ -26,25 +27,23 @@ def main(arguments: list[str]) -> int:
     if to and target.exists():
         raise Refused(f"to={to} exists already.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    (_for_hugging_face if kind == "hf" else _as_one_file)(run, checkpoint, target)
+    from runner.checkpoint import export  # and with it torch, which a refusal need not wait for
+
+    if kind == "hf":
+        export.to_hugging_face(checkpoint, _model(run), target)
+    else:
+        export.to_safetensors(checkpoint, target)
     if own and not to:
         run.update(weights_step=checkpoint.step)
     print(f"step {checkpoint.step} -> {shown(target)}")
     return 0
 
 
-def _as_one_file(run: Run, checkpoint: folders.Checkpoint, target: Path) -> None:
-    from runner.checkpoint import export
-
-    export.to_safetensors(checkpoint, target)
-
-
-def _for_hugging_face(run: Run, checkpoint: folders.Checkpoint, target: Path) -> None:
-    from runner.checkpoint import export
+def _model(run: Run) -> Any:
     from runner.config import frozen, targets
 
     enter_project(run)
     importer.import_from(run.code())
     config = frozen.load(run.config(), on_node=True)
     frozen.import_modules(config.imports)
-    export.to_hugging_face(checkpoint, targets.create("model", config.model), target)
+    return targets.create("model", config.model)

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import nn
 
@@ -68,10 +69,8 @@ class Logger:
         retrying(self._cut)
         self._add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
         if (varied := self.run.about().get("varied")) and len(self.sizes) == 1:
-            from torch.utils.tensorboard.summary import hparams
-
             # With only each run's values given, TensorBoard works out the columns of its HParams page itself.
-            self._add_event(Event(summary=hparams({key: as_number(text) for key, text in varied.items()}, {})[1]))
+            self._add_event(Event(summary=hparams_pb({key: as_number(text) for key, text in varied.items()})))
         self._append(LINES, b"")
         self.update()
         threading.Thread(target=self._keep_writing, name="logger", daemon=True).start()

@@ -151,6 +151,8 @@ def import_torch(*more: str) -> None:
     try:
         for module in ("torch", "torch._dynamo", "runner.training.work", *more):  # the first optimizer needs dynamo
             importlib.import_module(module)
+        # The first use of a backend searches every installed package for it. Forked ranks inherit the result.
+        sys.modules["torch.distributed"].BackendConfig("gloo")
     finally:
         gc.freeze()
         gc.enable()
