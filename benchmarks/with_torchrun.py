@@ -1,6 +1,7 @@
 """A hand-written loop: `plain` as in PyTorch's tutorials, `expert` tuned, `floor` tuned and with no communication."""
 
 import ctypes
+import multiprocessing
 import os
 import sys
 
@@ -11,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 from workloads import BATCH, JOB, RATE, STEPS
 
+multiprocessing.set_start_method("fork")  # for the loader's workers, as in the runner
 style = sys.argv[1]
 tuned = style != "plain"
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
