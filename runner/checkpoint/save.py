@@ -24,7 +24,7 @@ from runner.config.identity import checksum
 from runner.distributed import devices
 from runner.distributed.context import Context
 from runner.errors import WARNING, Failure, retrying
-from runner.strategies.base import fingerprint, local, numbers, share_out
+from runner.strategies.base import fingerprints, local, share_out
 
 LAST_WAIT_S, RETRY_S = 3.0, 5.0
 Entries = dict[str, Any]
@@ -108,7 +108,7 @@ class Checkpointer:
         """Returns the keys whose values the folder of frozen weights has."""
         if not self.frozen:
             return set()
-        own = zip(self.frozen.values(), numbers([fingerprint(each) for each in self.frozen.values()]), strict=True)
+        own = zip(self.frozen.values(), fingerprints(self.frozen.values()), strict=True)
         parts = self.context.all_gather_object([each * self._counts_once(tensor) for tensor, each in own])
         prints = {key: sum(each) % 2**64 for key, *each in zip(self.frozen, *parts, strict=True)}
         if not self.frozen_name:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import torch
@@ -142,17 +142,20 @@ def bit_sum(tensor: Tensor) -> Tensor:
     return words.sum(dtype=words.dtype).long()
 
 
-def fingerprint(tensor: Tensor) -> Tensor:
-    """A sum of a tensor's bits, each weighted by its place. Those of its shards add up to it, in any order."""
-    own, first_row = _words(local(tensor)), getattr(rows(tensor), "start", 0)
-    matrix = own.reshape(len(own) if tensor.ndim else 1, own.shape[1:].numel() if tensor.ndim else -1)
-
-    of_columns, at_once = (
-        _odd_numbers(2**40, matrix.shape[1], own.device),
-        FINGERPRINTED_AT_ONCE // max(1, matrix.shape[1]),
-    )
-    sums = [(part * of_columns).sum(1) for part in matrix.split(max(1, at_once))]
-    return (torch.cat(sums) * _odd_numbers(first_row, len(matrix), own.device)).sum()
+def fingerprints(tensors: Iterable[Tensor]) -> list[int]:
+    """For each tensor, a sum of its bits weighted by their places. Those of its shards add up to it, in any order."""
+    # One buffer for all: large temporaries between small results would fragment the heap by more than the model's size.
+    buffer_of = cache(lambda size, device: torch.empty(size, dtype=torch.int64, device=device))
+    prints = []
+    for tensor in tensors:
+        own, first_row = _words(local(tensor)), getattr(rows(tensor), "start", 0)
+        matrix = own.reshape(len(own) if tensor.ndim else 1, own.shape[1:].numel() if tensor.ndim else -1)
+        of_columns = _odd_numbers(2**40, matrix.shape[1], own.device)
+        buffer = buffer_of(max(FINGERPRINTED_AT_ONCE, len(of_columns)), own.device)
+        parts = matrix.split(len(buffer) // max(1, len(of_columns)))
+        sums = [buffer[: part.numel()].view_as(part).copy_(part).mul_(of_columns).sum(1) for part in parts]
+        prints.append((torch.cat(sums) * _odd_numbers(first_row, len(matrix), own.device)).sum())
+    return numbers(prints)
 
 
 @lru_cache(64)

@@ -9,7 +9,7 @@ from runner.data.batches import Batch
 from runner.distributed.context import Context
 from runner.errors import Failure
 from runner.runs.folder import Ending
-from runner.strategies.base import Strategy, bit_sum, fingerprint, numbers
+from runner.strategies.base import Strategy, bit_sum, fingerprints, numbers
 
 APART_S, MOST_BATCHES_APART = 0.25, 100
 DRIFT_SHARE = 0.005  # of the run's time
@@ -75,7 +75,7 @@ class DriftCheck:
             return 0.0
         began, parts = time.perf_counter(), self.strategy.replicas()
         shards, tensors = zip(*parts.values(), strict=True)
-        own = list(zip(shards, numbers([fingerprint(each) for each in tensors]), strict=True))
+        own = list(zip(shards, fingerprints(tensors), strict=True))
         answers = self.context.all_gather_object((time.perf_counter() - began, own))
         for name, *held in zip(parts, *(prints for _, prints in answers), strict=True):
             first: dict[int, int] = {}  # the first rank that holds each shard
